@@ -1,0 +1,4 @@
+"""ONNX protobuf to a validated graph, and back.
+
+Private: nothing here is part of the public API.
+"""

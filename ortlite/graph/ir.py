@@ -1,0 +1,93 @@
+"""The graph that every later stage works on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from ortlite.framework.arrays import Array
+
+if TYPE_CHECKING:
+    from ortlite.framework.sparse_tensor import SparseTensor
+
+Constant: TypeAlias = "Array | SparseTensor"
+Dimension: TypeAlias = int | str | None
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """What is known of a value before a run. None stands for "unknown"."""
+
+    kind: Literal["tensor", "sparse_tensor", "sequence", "map", "optional"] = "tensor"
+    dtype: np.dtype[Any] | None = None  # of a map: its keys
+    shape: tuple[Dimension, ...] | None = None
+    element: ValueType | None = None  # of a sequence, map or optional
+
+
+@dataclass(eq=False)
+class Node:
+    """One operator. An empty name in `inputs` or `outputs` is an omitted optional one.
+
+    Attributes are plain values: int, float, str, Constant, Graph, ValueType, or lists of them.
+    """
+
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    domain: str = ""
+    version: int = 1  # the opset of `domain` that gives the node its meaning
+    name: str = ""
+    device: str = "cpu"
+
+    def subgraphs(self) -> Iterator[Graph]:
+        return (value for value in self.attributes.values() if isinstance(value, Graph))
+
+    def reads(self) -> list[str]:
+        """Every value that the node needs: its inputs, and what its subgraphs capture."""
+        names = [name for name in self.inputs if name]
+        for subgraph in self.subgraphs():
+            names += subgraph.captures()
+        return names
+
+    def __str__(self) -> str:
+        return f"{self.op_type} node {self.name!r}"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order that can run. Each name is defined once."""
+
+    nodes: list[Node]
+    inputs: list[str]
+    outputs: list[str]
+    constants: dict[str, Constant] = field(default_factory=dict)
+    defaults: dict[str, Constant] = field(default_factory=dict)  # of inputs; a feed overrides one
+    types: dict[str, ValueType] = field(default_factory=dict)
+    name: str = ""
+
+    def type_of(self, name: str) -> ValueType:
+        if (constant := self.constants.get(name)) is not None:
+            return ValueType("tensor", constant.dtype, constant.shape)
+        return self.types.get(name, ValueType())
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def consumers(self) -> defaultdict[str, list[Node]]:
+        """The nodes that read each value, each node once."""
+        readers: defaultdict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads()):
+                readers[name].append(node)
+        return readers
+
+    def captures(self) -> list[str]:
+        """The values of enclosing graphs that this one reads."""
+        defined = {*self.inputs, *self.constants, *self.producers()}
+        read = [name for node in self.nodes for name in node.reads()] + self.outputs
+        return [name for name in dict.fromkeys(read) if name not in defined]

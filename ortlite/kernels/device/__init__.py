@@ -1,0 +1,4 @@
+"""One kernel source for OpenCL and CUDA.
+
+Private: nothing here is part of the public API.
+"""

@@ -1,0 +1,69 @@
+"""Which function runs an operator at an opset.
+
+A kernel takes the node's inputs by position (None for an omitted one) and its attributes by
+keyword. It returns one value, or a tuple for several outputs, and never changes an input.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from ortlite.graph.ir import Node
+
+Family = Literal["numpy", "sparse"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Serves from opset `since` until the operator's next kernel of the same family."""
+
+    function: Callable[..., Any]
+    since: int
+
+
+_kernels: defaultdict[tuple[Family, str, str], list[Kernel]] = defaultdict(list)
+
+
+def _register(
+    family: Family, op_type: str, *, since: int = 1, domain: str = ""
+) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        _kernels[family, domain, op_type].append(Kernel(function, since))
+        return function
+
+    return register
+
+
+def kernel(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Register a NumPy kernel. A keyword `output_count`, if it has one, is filled in for it."""
+    return _register("numpy", op_type, since=since, domain=domain)
+
+
+def sparse_kernel(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Register a kernel for nodes with a SparseTensor operand.
+
+    It returns NotImplemented for operands that it cannot keep sparse; the NumPy kernel then gets
+    dense copies.
+    """
+    return _register("sparse", op_type, since=since, domain=domain)
+
+
+@functools.cache
+def _import_family(family: Family) -> None:
+    package = importlib.import_module(f"ortlite.kernels.{family}")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def find_kernel(node: Node, family: Family = "numpy") -> Kernel | None:
+    _import_family(family)
+    candidates = _kernels.get((family, node.domain, node.op_type), [])
+    fitting = (candidate for candidate in candidates if candidate.since <= node.version)
+    return max(fitting, key=lambda candidate: candidate.since, default=None)

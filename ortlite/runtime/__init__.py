@@ -1,0 +1,4 @@
+"""Sessions: planning, execution and explanation.
+
+Private: nothing here is part of the public API.
+"""
