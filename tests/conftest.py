@@ -1,0 +1,45 @@
+"""Fixtures for the whole suite."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+# Before any test imports onnxruntime or a hub client; child processes inherit them.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["DO_NOT_TRACK"] = "1"
+
+from benchmarks import cache, models
+
+
+def _skipping_without_network(fetch):
+    @functools.wraps(fetch)
+    def fetch_or_skip(*args, **kwargs):
+        try:
+            return fetch(*args, **kwargs)
+        except cache.UnavailableError as error:
+            pytest.skip(str(error))
+
+    return fetch_or_skip
+
+
+@pytest.fixture(scope="session")
+def download():
+    """`download(repository, filename)` is the path of a file from huggingface.co."""
+    return _skipping_without_network(cache.download)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """`minilm(sparsity=0.0, sparse=False)` is the path of all-MiniLM-L6-v2, pruned that far."""
+    return _skipping_without_network(models.minilm)
+
+
+@pytest.fixture(scope="session")
+def public_models():
+    """The folder of ONNX Runtime's sparse test models, which is kept beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "public"
+    if not folder.is_dir():
+        pytest.skip(f"{folder} does not exist")
+    return folder
