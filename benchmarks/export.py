@@ -51,7 +51,7 @@ def export(
         axes = {axis: torch.export.Dim(name) for axis, name in dynamic.items()}
         options = {"dynamo": True, "dynamic_shapes": ((axes,) * len(feeds),)}
     else:
-        axes = dict.fromkeys(feeds, dict(dynamic))
+        axes = {name: dict(dynamic) for name in feeds}
         options = {"dynamo": False, "opset_version": opset, "dynamic_axes": axes}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
