@@ -2,6 +2,9 @@
 
 A kernel takes the node's inputs by position (None for an omitted one) and its attributes by
 keyword. It returns one value, or a tuple for several outputs, and never changes an input.
+
+Its signature is its schema: nodes are held against it at load. An attribute annotated `Literal` may
+take only those values, and a list attribute annotated `Array` is converted once.
 """
 
 from __future__ import annotations
@@ -60,6 +63,18 @@ def _import_family(family: Family) -> None:
     package = importlib.import_module(f"ortlite.kernels.{family}")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def operators(family: Family) -> set[tuple[str, str]]:
+    """The domain and type of every operator that has a kernel in `family`."""
+    _import_family(family)
+    return {(domain, op_type) for owner, domain, op_type in _kernels if owner == family}
+
+
+def numpy_kernels(op_type: str, domain: str = "") -> list[Kernel]:
+    """One kernel for each meaning that the operator has had."""
+    _import_family("numpy")
+    return list(_kernels.get(("numpy", domain, op_type), []))
 
 
 def find_kernel(node: Node, family: Family = "numpy") -> Kernel | None:

@@ -1,0 +1,165 @@
+"""The one way to run a node on the host."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.status import Error, StatusCode, invalid_graph
+from ortlite.graph.ir import Node
+from ortlite.kernels.reference import reference_kernel
+from ortlite.kernels.registry import Kernel, find_kernel
+from ortlite.sparse.host import densify
+
+# What NumPy, or a kernel, raises when operands do not fit the operator or one another.
+_COMPLAINTS = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError)
+
+_signature = functools.cache(inspect.signature)
+
+
+class PreparedNode:
+    """A node bound to its kernel: `outputs = prepared(*inputs)`, with None for an omitted input.
+
+    There is one output for each of the node's, omitted ones included. An output may be an input, or
+    a view of one, and may be read-only.
+    """
+
+    __slots__ = ("_dense", "_output_count", "_sparse", "kind", "node")
+
+    def __init__(
+        self, node: Node, kind: Literal["numpy", "reference"], dense: Callable[..., Any]
+    ) -> None:
+        self.node = node
+        self.kind = kind
+        self._dense = dense
+        self._sparse: Callable[..., Any] | None = None  # found when first needed
+        self._output_count = len(node.outputs)
+
+    @np.errstate(all="ignore")  # ONNX arithmetic gives inf and NaN silently
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        try:
+            for value in inputs:
+                if isinstance(value, SparseTensor):
+                    result = self._run_sparse(inputs)
+                    break
+            else:
+                result = self._dense(*inputs)
+        except Error as error:
+            raise self._failure(error.status.code, error, inputs) from error
+        except MemoryError as error:
+            raise self._failure(StatusCode.OUT_OF_MEMORY, error, inputs) from error
+        except _COMPLAINTS as error:
+            raise self._failure(StatusCode.INVALID_ARGUMENT, error, inputs) from error
+        if type(result) is np.ndarray and self._output_count == 1:
+            return (result,)
+        return self._as_outputs(result if isinstance(result, tuple) else (result,))
+
+    def _run_sparse(self, inputs: tuple[Any, ...]) -> Any:
+        if self._sparse is None and (kernel := find_kernel(self.node, "sparse")) is not None:
+            self._sparse = _bind(kernel, self.node)
+        if self._sparse is not None and (result := self._sparse(*inputs)) is not NotImplemented:
+            return result
+        return self._dense(*map(_dense_copy, inputs, self.node.inputs))
+
+    def _as_outputs(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        if any(self.node.outputs[len(results) :]):
+            raise invalid_graph(
+                f"{self.node} has {self._output_count} outputs, but the operator gives "
+                f"{len(results)}"
+            )
+        padding = (None,) * (self._output_count - len(results))
+        return (*map(_unscalar, results[: self._output_count]), *padding)
+
+    def _failure(self, code: StatusCode, error: Exception, inputs: tuple[Any, ...]) -> Error:
+        fault = str(error).strip().rstrip(".") or type(error).__name__
+        operands = ", ".join(
+            f"{name!r} {_describe(value)}"
+            for name, value in zip(self.node.inputs, inputs, strict=False)
+            if name
+        )
+        return Error(code, f"{self.node}: {fault}" + (f"; given {operands}" if operands else ""))
+
+
+def prepare(node: Node) -> PreparedNode:
+    """Choose the node's kernel, and refuse an unknown operator or attributes that do not fit it."""
+    kernel = find_kernel(node)
+    if kernel is None:
+        return PreparedNode(node, "reference", reference_kernel(node))
+    _check_fit(node, _signature(kernel.function))
+    return PreparedNode(node, "numpy", _bind(kernel, node))
+
+
+def _bind(kernel: Kernel, node: Node) -> Callable[..., Any]:
+    keywords = dict(node.attributes)
+    for name, parameter in _signature(kernel.function).parameters.items():
+        if name == "output_count":
+            keywords[name] = len(node.outputs)
+        elif isinstance(keywords.get(name), list) and parameter.annotation in (Array, Array | None):
+            values = np.array(keywords[name])
+            keywords[name] = values.astype(object) if values.dtype.kind == "U" else values
+    return functools.partial(kernel.function, **keywords) if keywords else kernel.function
+
+
+def _check_fit(node: Node, signature: inspect.Signature) -> None:
+    """Hold a node against its kernel's signature, which is the operator's schema."""
+    where = f"{node} at opset {node.version}"
+    parameters = signature.parameters.values()
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    fewest = sum(each.default is each.empty for each in positional)
+    if len(node.inputs) < fewest:
+        raise invalid_graph(f"{where} has {len(node.inputs)} inputs, but needs {fewest}")
+    if len(node.inputs) > len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        raise invalid_graph(
+            f"{where} has {len(node.inputs)} inputs, but takes at most {len(positional)}"
+        )
+
+    attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+    attributes.pop("output_count", None)
+    for name, parameter in attributes.items():
+        if name not in node.attributes:
+            if parameter.default is parameter.empty:
+                raise invalid_graph(f"{where} lacks its attribute {name!r}")
+        elif get_origin(parameter.annotation) is Literal:
+            choices = get_args(parameter.annotation)
+            if node.attributes[name] not in choices:
+                raise invalid_graph(
+                    f"{where} has {name}={node.attributes[name]!r}; "
+                    f"use one of {', '.join(map(repr, choices))}"
+                )
+    unknown = sorted(node.attributes.keys() - attributes.keys())
+    if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
+        raise invalid_graph(
+            f"{where} has the unknown attribute {unknown[0]!r}; "
+            f"it takes {', '.join(attributes) or 'none'}"
+        )
+
+
+def _dense_copy(value: Any, name: str) -> Any:
+    if not isinstance(value, SparseTensor):
+        return value
+    check_allocation(value.shape, value.dtype, f"the dense copy that it needs of sparse {name!r}")
+    return densify(value)
+
+
+def _unscalar(value: Any) -> Any:
+    """NumPy turns results of rank 0 into scalars; the rest of the runtime wants arrays."""
+    if isinstance(value, str):
+        return np.array(value, dtype=object)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | SparseTensor):
+        prefix = "sparse " if isinstance(value, SparseTensor) else ""
+        return f"{prefix}{'string' if value.dtype == object else value.dtype} {value.shape}"
+    if isinstance(value, list):
+        return f"sequence of {len(value)}"
+    return "empty optional" if value is None else type(value).__name__

@@ -1,0 +1,85 @@
+"""What kernels of several families share.
+
+A kernel raises ValueError or IndexError for bad operands; the dispatcher adds the node and shapes.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import ml_dtypes
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+
+def widened(function: F) -> F:
+    """Compute in float32 when the first operand has 16-bit floats, and round once at the end."""
+
+    @functools.wraps(function)
+    def wrapper(*inputs: Any, **attributes: Any) -> Any:
+        dtype = inputs[0].dtype
+        if dtype not in _HALVES:
+            return function(*inputs, **attributes)
+        result = function(*(x if x is None else widen(x) for x in inputs), **attributes)
+        if isinstance(result, tuple):
+            return tuple(_narrow(each, dtype) for each in result)
+        return _narrow(result, dtype)
+
+    return cast(F, wrapper)
+
+
+def widen(x: Array) -> Array:
+    """16-bit floats as float32; other types as they are."""
+    return x.astype(np.float32) if x.dtype in _HALVES else x
+
+
+def _narrow(x: Array | None, dtype: np.dtype[Any]) -> Array | None:
+    return x.astype(dtype) if x is not None and x.dtype == np.float32 else x
+
+
+def integers(values: Array | Iterable[int]) -> list[int]:
+    """A list that came as a tensor in one opset, and as an attribute in another."""
+    return values.ravel().tolist() if isinstance(values, np.ndarray) else list(values)
+
+
+def scalar(x: Array, name: str) -> Any:
+    """The one element of an operand, as a Python value."""
+    if x.size != 1:
+        raise ValueError(f"{name} must hold one value, but has shape {x.shape}")
+    return x.item()
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that applies `index` to one axis, counted from the front."""
+    return (slice(None),) * axis + (index,)
+
+
+def spread(vector: Array, axis: int, rank: int) -> Array:
+    """A vector shaped to broadcast along one axis, counted from the front, of a tensor."""
+    return vector.reshape((vector.size,) + (1,) * (rank - axis - 1))
+
+
+def filled(shape: Iterable[int], value: Any, dtype: np.dtype[Any]) -> Array:
+    """A new result whose size comes from values, and so is held to the allocation limit."""
+    return np.full(result_shape(shape, dtype), value, dtype)
+
+
+def result_shape(shape: Iterable[int], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    """Check a shape that comes from values before anything of its size is allocated."""
+    dimensions = tuple(shape)
+    if min(dimensions, default=0) < 0:
+        raise ValueError(f"the result's shape {dimensions} has a negative dimension")
+    check_allocation(dimensions, dtype, "the result")
+    return dimensions

@@ -1,0 +1,56 @@
+"""Dense products."""
+
+import numpy as np
+
+from ortlite.framework.arrays import Array
+from ortlite.kernels.numpy.common import widened
+from ortlite.kernels.registry import kernel
+
+
+@kernel("MatMul")
+@widened
+def matmul(a: Array, b: Array) -> Array:
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError("an operand is a scalar")
+    inner = b.shape[-2 if b.ndim > 1 else 0]
+    if a.shape[-1] != inner:
+        raise ValueError(f"the inner dimensions {a.shape[-1]} and {inner} differ")
+    if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product, not one for each batch
+        return (a.reshape(-1, inner) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
+
+
+@kernel("Gemm")
+@widened
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("both operands must be matrices")
+    y = matmul(a.T if transA else a, b.T if transB else b)
+    if alpha != 1:
+        y = alpha * y
+    if c is not None and beta != 0:
+        y = y + np.broadcast_to(c if beta == 1 else beta * c, y.shape)
+    return y.astype(a.dtype, copy=False)
+
+
+@kernel("Einsum")
+@widened
+def einsum(*operands: Array, equation: str) -> Array:
+    result: Array = np.einsum(equation.replace(" ", ""), *operands, optimize=len(operands) > 1)
+    return result.astype(operands[0].dtype, copy=False)
+
+
+@kernel("Det")
+@widened
+def determinant(x: Array) -> Array:
+    result: Array = np.linalg.det(x)
+    return result

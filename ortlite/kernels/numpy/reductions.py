@@ -1,0 +1,118 @@
+"""Reductions, running totals, and the search for extreme values."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortlite.framework.arrays import Array
+from ortlite.kernels.numpy.common import along, integers, normalize_axis, scalar, widened
+from ortlite.kernels.registry import kernel
+
+Axes = tuple[int, ...]
+Reduction = Callable[[Array, Axes, bool], Any]
+
+
+def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _sum(x: Array, axes: Axes, keep: bool) -> Any:
+    return np.add.reduce(x, axes, keepdims=keep)
+
+
+def _max(x: Array, axes: Axes, keep: bool) -> Any:
+    return np.maximum.reduce(x, axes, keepdims=keep, initial=_extremes(x.dtype)[0])
+
+
+def _min(x: Array, axes: Axes, keep: bool) -> Any:
+    return np.minimum.reduce(x, axes, keepdims=keep, initial=_extremes(x.dtype)[1])
+
+
+def _mean(x: Array, axes: Axes, keep: bool) -> Any:
+    return _sum(x, axes, keep) / max(math.prod(x.shape[axis] for axis in axes), 1)
+
+
+def _log_sum_exp(x: Array, axes: Axes, keep: bool) -> Any:
+    peak = _max(x, axes, True)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    result = np.log(_sum(np.exp(x - peak), axes, True)) + peak
+    return result if keep else result.squeeze(axes)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": _sum,
+    "ReduceMax": _max,
+    "ReduceMin": _min,
+    "ReduceMean": _mean,
+    "ReduceProd": lambda x, axes, keep: np.multiply.reduce(x, axes, keepdims=keep),
+    "ReduceL1": lambda x, axes, keep: _sum(np.abs(x), axes, keep),
+    "ReduceL2": lambda x, axes, keep: np.sqrt(_sum(x * x, axes, keep)),
+    "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: np.log(_sum(x, axes, keep)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _register_reduction(op_type: str, reduction: Reduction) -> None:
+    @kernel(op_type, since=13 if op_type == "ReduceSum" else 18)
+    @widened
+    def reduce(
+        x: Array,
+        axes: Array | Sequence[int] | None = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Array:
+        chosen = {normalize_axis(axis, x.ndim) for axis in ([] if axes is None else integers(axes))}
+        if not chosen and not noop_with_empty_axes:
+            chosen = set(range(x.ndim))
+        return np.asarray(reduction(x, tuple(chosen), bool(keepdims))).astype(x.dtype, copy=False)
+
+    @kernel(op_type)
+    def reduce_1(x: Array, *, axes: Sequence[int] = (), keepdims: int = 1) -> Array:
+        return reduce(x, np.array(axes, np.int64), keepdims=keepdims)
+
+
+for _op_type, _reduction in _REDUCTIONS.items():
+    _register_reduction(_op_type, _reduction)
+
+
+def _register_search(op_type: str, search: Callable[..., Array]) -> None:
+    @kernel(op_type)
+    def position(
+        x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Array:
+        if select_last_index:
+            return x.shape[axis] - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+        return search(x, axis, keepdims=bool(keepdims)).astype(np.int64, copy=False)
+
+
+_register_search("ArgMax", np.argmax)
+_register_search("ArgMin", np.argmin)
+
+
+def _running(ufunc: np.ufunc, x: Array, axis: int, exclusive: int, reverse: int) -> Array:
+    axis = normalize_axis(axis, x.ndim)
+    order = along(axis, slice(None, None, -1 if reverse else 1))
+    if not exclusive:
+        return ufunc.accumulate(x[order], axis, dtype=x.dtype)[order]
+    result = np.full(x.shape, ufunc.identity, x.dtype)
+    all_but_last = x[order][along(axis, slice(-1))]
+    result[along(axis, slice(1, None))] = ufunc.accumulate(all_but_last, axis, dtype=x.dtype)
+    return result[order]
+
+
+@kernel("CumSum")
+@widened
+def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    return _running(np.add, x, scalar(axis, "axis"), exclusive, reverse)
+
+
+@kernel("CumProd")
+@widened
+def cumulative_product(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    return _running(np.multiply, x, scalar(axis, "axis"), exclusive, reverse)
