@@ -1,0 +1,110 @@
+"""Conversions within host memory. They raise, and none goes through a dense copy unasked."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.element_types import nonzero_mask, zeros
+from ortlite.framework.sparse_indices import (
+    block_grid,
+    compress_rows,
+    expand_rows,
+    to_coordinates,
+    to_positions,
+)
+from ortlite.framework.sparse_tensor import SparseTensor, check_rank, from_arrays, parts_of
+from ortlite.sparse.scan import scan_flat, scan_rows
+
+
+def densify(tensor: SparseTensor, what: str = "the dense copy of a sparse tensor") -> Array:
+    """A new dense array. If it is too large, the Error names `what`."""
+    check_allocation(tensor.shape, tensor.dtype, what)
+    dense = zeros(tensor.shape, tensor.dtype)
+    scatter(tensor, dense)
+    return dense
+
+
+def scatter(tensor: SparseTensor, dense: Array) -> None:
+    """Write the stored values into a contiguous array of the tensor's shape."""
+    positions, values = linear_entries(tensor)
+    dense.reshape(-1)[positions] = values
+
+
+def linear_entries(source: Array | SparseTensor) -> tuple[Array, Array]:
+    """Sorted int64 flat positions, and their values. Either may be a view: do not change them.
+
+    COO and CSR give every stored entry; BSR and a dense array give their non-zeros.
+    """
+    if not isinstance(source, SparseTensor):
+        values, positions = scan_flat(source)
+        return positions, values
+    values, indices = source.values.numpy(), source.indices.numpy()
+    if source.format == "coo":
+        return (indices if indices.ndim == 1 else to_positions(indices, source.shape)), values
+    if source.format == "csr":
+        return expand_rows(indices, source.indptr.numpy(), source.shape[1]), values
+    return _block_entries(source)
+
+
+def from_linear_entries(positions: Array, values: Array, shape: Shape) -> SparseTensor:
+    """COO from flat positions that are in range, sorted and unique. Checks nothing."""
+    return from_arrays("coo", shape, values, positions)
+
+
+def from_csr_arrays(values: Array, indices: Array, indptr: Array, shape: Shape) -> SparseTensor:
+    """CSR from rows whose columns are in range, sorted and unique. Checks nothing."""
+    return from_arrays("csr", shape, values, indices, indptr)
+
+
+def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
+    """The same structure with other values, of any type, shaped as `tensor.values`."""
+    structure = (part.numpy() for part in parts_of(tensor)[1:])
+    return from_arrays(tensor.format, tensor.shape, values.reshape(tensor.values.shape), *structure)
+
+
+def as_coo(source: Array | SparseTensor, *, linear_index: bool = True) -> SparseTensor:
+    """`source` as COO, with flat positions or with coordinates."""
+    positions, values = linear_entries(source)
+    indices = positions if linear_index else to_coordinates(positions, source.shape)
+    return from_arrays("coo", source.shape, values, indices)
+
+
+def as_csr(source: Array | SparseTensor) -> SparseTensor:
+    """`source` as CSR; itself if it already is."""
+    check_rank("csr", source.shape)
+    if not isinstance(source, SparseTensor):
+        return from_arrays("csr", source.shape, *scan_rows(source))
+    if source.format == "csr":
+        return source
+    positions, values = linear_entries(source)
+    return from_arrays("csr", source.shape, values, *compress_rows(positions, source.shape))
+
+
+def as_bsr(source: Array | SparseTensor, block_shape: Shape) -> SparseTensor:
+    """`source` as BSR; itself if it already is, with such blocks."""
+    check_rank("bsr", source.shape)
+    grid = block_grid(source.shape, block_shape)
+    if isinstance(source, SparseTensor) and source.block_shape == block_shape:
+        return source
+    height, width = block_shape
+    positions, values = linear_entries(source)
+    rows, columns = to_coordinates(positions, source.shape).T
+    places, owners = np.unique(rows // height * grid[1] + columns // width, return_inverse=True)
+    check_allocation((len(places), height, width), source.dtype, "the blocks of a BSR tensor")
+    blocks = zeros((len(places), height, width), source.dtype)
+    blocks[owners, rows % height, columns % width] = values
+    return from_arrays("bsr", source.shape, blocks, *compress_rows(places, grid))
+
+
+def _block_entries(tensor: SparseTensor) -> tuple[Array, Array]:
+    blocks, indptr = tensor.values.numpy(), tensor.indptr.numpy()
+    height, width = tensor.block_shape
+    owners, rows, columns = np.nonzero(nonzero_mask(blocks))
+    block_rows = np.repeat(np.arange(len(indptr) - 1, dtype=np.int64), np.diff(indptr))
+    block_columns = tensor.indices.numpy().astype(np.int64)
+    corners = block_rows * (height * tensor.shape[1]) + block_columns * width
+    positions = corners[owners] + rows * tensor.shape[1] + columns
+    order = np.argsort(positions, kind="stable")
+    return positions[order], blocks[owners, rows, columns][order]
