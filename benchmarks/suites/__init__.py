@@ -1,1 +1,1 @@
-"""One module a suite. Each has `CASES`, a dict from a case's name to a function that measures it."""
+"""One module a suite, whose `CASES` maps the name of each case to a function that measures it."""

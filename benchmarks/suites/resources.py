@@ -1,0 +1,102 @@
+"""Start-up time and memory, at 90% zeros."""
+
+import math
+import statistics
+from functools import partial
+
+import numpy as np
+import onnx
+
+import ortlite
+from benchmarks.figures import Figure
+from benchmarks.models import bert, minilm, token_feeds
+from ortlite.allocators import get_allocator
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, EngineProcess
+from ortlite.tools.bench.timing import time_functions
+
+
+def first_result(sparse: bool) -> Figure:
+    """From creating the session to its first result, each time in a new process."""
+    model, feeds = bert(0.9, sparse=sparse), [token_feeds(1, 128)]
+
+    def seconds(engine) -> float:
+        with EngineProcess(engine, model, feeds, threads=1) as process:
+            return process.first_result_seconds
+
+    rounds = [(seconds(ORTLITE), seconds(ONNX_RUNTIME)) for _ in range(3)]
+    ours, theirs = np.median(rounds, axis=0)
+    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+    return Figure(ratio, "× ORT", at_most=3, note=f"{ours:.2f} s against {theirs:.2f} s")
+
+
+def resident_memory() -> Figure:
+    def megabytes(engine) -> float:
+        with EngineProcess(engine, bert(0.9, sparse=True), [token_feeds(1, 128)], 1) as process:
+            return process.memory().resident / 1e6
+
+    ours, theirs = megabytes(ORTLITE), megabytes(ONNX_RUNTIME)
+    return Figure(
+        ours / theirs, "× ORT", at_most=0.7, note=f"{ours:.0f} MB against {theirs:.0f} MB"
+    )
+
+
+def packed_size() -> Figure:
+    model = bert(0.9, sparse=True)
+    entries = sum(math.prod(t.values.dims) for t in onnx.load(model).graph.sparse_initializer)
+    rows = [row for row in _session(model).explain() if row.kind == "sparse"]
+    packed = sum(row.weight_bytes for row in rows)
+    note = f"{packed / 1e6:.1f} MB for {entries:,} non-zeros in {len(rows)} steps"
+    return Figure(packed / entries if rows else math.inf, "bytes", at_most=7, note=note)
+
+
+def memory_drift() -> Figure:
+    """Resident memory after 2,000 runs of random shapes, over that after the first 500."""
+    shapes = np.random.default_rng(0).integers([1, 1], [5, 97], (2000, 2)).tolist()
+    feeds = [token_feeds(*shape) for shape in shapes]
+    with EngineProcess(ORTLITE, minilm(0.9), feeds[:1], threads=0) as process:
+        process.run(feeds[:500])
+        early = process.memory().resident / 1e6
+        process.run(feeds[500:])
+        late = process.memory().resident / 1e6
+    return Figure(late / early, "×", at_most=1.05, note=f"{early:.0f} MB, then {late:.0f} MB")
+
+
+def tenfold_batch_time() -> Figure:
+    session = _session(bert(0.9, sparse=True))
+    small, large = time_functions(
+        partial(session.run, None, token_feeds(1, 128)),
+        partial(session.run, None, token_feeds(10, 128)),
+    )
+    note = f"{small.seconds * 1e3:.0f} ms, then {large.seconds * 1e3:.0f} ms"
+    return Figure(small.speedup, "×", at_most=11, note=note)
+
+
+def tenfold_batch_workspace() -> Figure:
+    """What the arena has to reserve for a run, once it has given back all that it can."""
+    session, arena = _session(bert(0.9, sparse=True)), get_allocator("cpu")
+
+    def megabytes(batch: int) -> float:
+        session.release_memory()
+        before = arena.stats().bytes_reserved
+        session.run(None, token_feeds(batch, 128))
+        return (arena.stats().bytes_reserved - before) / 1e6
+
+    small, large = megabytes(1), megabytes(10)
+    return Figure(large / small, "×", at_most=11, note=f"{small:.1f} MB, then {large:.1f} MB")
+
+
+def _session(model) -> ortlite.InferenceSession:
+    options = ortlite.SessionOptions()
+    options.intra_op_num_threads = 1
+    return ortlite.InferenceSession(model, options)
+
+
+CASES = {
+    "bert-first-result-stored-dense": partial(first_result, sparse=False),
+    "bert-first-result-stored-sparse": partial(first_result, sparse=True),
+    "bert-resident-memory": resident_memory,
+    "bert-bytes-per-non-zero": packed_size,
+    "bert-tenfold-batch-time": tenfold_batch_time,
+    "bert-tenfold-batch-workspace": tenfold_batch_workspace,
+    "minilm-memory-over-2000-shapes": memory_drift,
+}
