@@ -1,0 +1,200 @@
+"""Writing a kernel: its arguments, variables, loops and branches.
+
+Every kernel is the C function `void kernel(int64_t *arguments)`. It names its arguments, in order,
+by calling `integer`, `floats` and `integers`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+from collections.abc import Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+
+from ortlite.codegen.memory import Pointer
+from ortlite.codegen.target import Target
+from ortlite.codegen.values import F32, I32, I64, POINTER, VOID, Float, Int, Mask, Value, intrinsic
+
+V = TypeVar("V", bound=Value)
+
+_KERNEL_TYPE = ir.FunctionType(VOID, [POINTER])
+
+
+class Callee(Protocol):
+    @property
+    def address(self) -> int: ...
+
+
+class Variable(Generic[V]):
+    """A value that loops and branches can change. It ends up in a register.
+
+    Hold a wide value as a list of native vectors: LLVM scalarises other lengths.
+    """
+
+    def __init__(self, slot: Any, initial: V) -> None:
+        self._slot = slot
+        self._prototype = initial
+        self.set(initial)
+
+    def get(self) -> V:
+        like = self._prototype
+        return like.like(like.builder.load(self._slot, typ=like.raw.type))
+
+    def set(self, value: V | float) -> None:
+        self._prototype.builder.store(self._prototype.coerce(value), self._slot)
+
+
+class Code:
+    """One kernel, as it is being written."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        self.module = ir.Module(name)
+        self.callees: list[Callee] = []
+        self.argument_count = 0
+        function = ir.Function(self.module, _KERNEL_TYPE, name)
+        self._stack = ir.IRBuilder(function.append_basic_block())
+        self._start = function.append_basic_block()
+        self.builder = ir.IRBuilder(self._start)
+        self._arguments = Pointer(self.builder, function.args[0], np.int64, Int)
+
+    def finish(self) -> ir.Module:
+        self._stack.branch(self._start)
+        self.builder.ret_void()
+        return self.module
+
+    def integer(self) -> Int:
+        """The next argument, an integer."""
+        self.argument_count += 1
+        return self._arguments[self.argument_count - 1]
+
+    def floats(self) -> Pointer[Float]:
+        """The next argument, the address of float32 values."""
+        return self.pointer_at(self.integer()).as_floats()
+
+    def integers(self, dtype: npt.DTypeLike = np.int64) -> Pointer[Int]:
+        """The next argument, the address of integers."""
+        return self.pointer_at(self.integer()).as_integers(dtype)
+
+    def pointer_at(self, address: Int) -> Pointer[Int]:
+        return Pointer(self.builder, self.builder.inttoptr(address.raw, POINTER), np.int64, Int)
+
+    def constant(self, value: Int | int) -> Int:
+        return value if isinstance(value, Int) else Int(self.builder, I64(value))
+
+    def vector(self, value: Float | float, lanes: int | None = None) -> Float:
+        """`value` in every lane."""
+        zeros = ir.Constant(ir.VectorType(F32, lanes or self.lanes), None)
+        return Float(self.builder, zeros).filled(value)
+
+    def lane_numbers(self) -> Int:
+        """The vector 0, 1, 2..."""
+        kind = ir.VectorType(I32, self.lanes)
+        return Int(self.builder, ir.Constant(kind, list(range(self.lanes))))
+
+    def first_lanes(self, count: Int) -> Mask:
+        """On in the first `count` lanes; `count` may be negative, or over the vector's length."""
+        return self.lane_numbers() < count.at_most(self.lanes)
+
+    def variable(self, initial: V) -> Variable[V]:
+        return Variable(self._allocate(initial.raw.type, 1), initial)
+
+    def local(self, count: int) -> Pointer[Int]:
+        """Room on the stack for `count` 64-bit words."""
+        return Pointer(self.builder, self._allocate(I64, count), np.int64, Int)
+
+    def _allocate(self, kind: ir.Type, count: int) -> Any:
+        slot = self._stack.alloca(kind, count)
+        slot.type = POINTER
+        return slot
+
+    @contextlib.contextmanager
+    def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        counter = self.variable(self.constant(start))
+        with self.when(counter.get() < stop):
+            body = self._begin_block()
+            index = counter.get()
+            yield index
+            counter.set(index + step)
+            after = self.builder.append_basic_block()
+            self.builder.cbranch((counter.get() < stop).raw, body, after)
+            self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Exit]:
+        """`while True`. Leave it by calling what this yields."""
+        body = self._begin_block()
+        after = self.builder.append_basic_block()
+        yield Exit(self.builder, after)
+        self.builder.branch(body)
+        self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def when(self, condition: Mask) -> Iterator[None]:
+        body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(condition.raw, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def vectors(self, count: Int) -> Iterator[tuple[Int, Mask | None]]:
+        """Cover `count` elements: `for offset, mask in code.vectors(count)`.
+
+        The body is written twice, as a loop over whole vectors and for a masked tail.
+        """
+        whole = count & -self.lanes
+        with self.loop(0, whole, self.lanes) as offset:
+            yield offset, None
+        with self.when(whole < count):
+            yield whole, self.first_lanes(count - whole)
+
+    def cases(self, value: Int, choices: range) -> Iterator[int]:
+        """Write the body of a `for` once for each choice, to run when `value` equals it."""
+        for choice in choices:
+            with self.when(value.equals(choice)):
+                yield choice
+
+    def call(self, kernel: Callee, *arguments: Int | Pointer[Any] | int) -> None:
+        self.callees.append(kernel)
+        words = self.local(len(arguments))
+        for position, argument in enumerate(arguments):
+            words[position] = argument.address() if isinstance(argument, Pointer) else argument
+        self.call_address(self.constant(kernel.address), words)
+
+    def call_address(self, address: Int, arguments: Pointer[Int]) -> None:
+        callee = self.builder.inttoptr(address.raw, _KERNEL_TYPE.as_pointer())
+        self.builder.call(callee, [arguments.raw])
+
+    def pause(self) -> None:
+        """Tell the processor that this is a wait loop."""
+        machine = platform.machine().lower()
+        if machine in ("x86_64", "amd64"):
+            intrinsic(self.builder, "x86.sse2.pause", VOID, [])
+        elif machine in ("aarch64", "arm64"):
+            intrinsic(self.builder, "aarch64.hint", VOID, [I32(1)])
+
+    def _begin_block(self) -> Any:
+        block = self.builder.append_basic_block()
+        self.builder.branch(block)
+        self.builder.position_at_end(block)
+        return block
+
+
+class Exit:
+    """The way out of `Code.repeat`."""
+
+    def __init__(self, builder: ir.IRBuilder, after: Any) -> None:
+        self._builder = builder
+        self._after = after
+
+    def __call__(self, condition: Mask) -> None:
+        rest = self._builder.append_basic_block()
+        self._builder.cbranch(condition.raw, self._after, rest)
+        self._builder.position_at_end(rest)

@@ -1,0 +1,82 @@
+"""Elementary functions of float32 vectors, good to a few units in the last place.
+
+The coefficients are minimax fits of relative error, lowest power first. NaN and the infinities
+give what NumPy gives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ortlite.codegen.values import Float
+
+_LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_SQRT_HALF_BITS = 0x3F3504F3
+_SIGN_BIT = -(2**31)
+
+_EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979311, 0.00829031476)  # ±ln(2)/2
+_ERF_TOP = (1.12837914, 0.193545495, 0.0531018076, 0.00388336438, 0.000284566674, 1.98678286e-06)
+_ERF_BOTTOM = (1.0, 0.504857785, 0.115350183, 0.0152072909, 0.00118557672, 3.74202213e-05)
+_TANH_TOP = (0.999999979, 0.13381027, 0.00349558971, 2.06091068e-05, 1.33546921e-08)
+_TANH_BOTTOM = (1.0, 0.467143426, 0.0258769883, 0.000328563734, 7.77657153e-07)
+
+
+def exp(x: Float) -> Float:
+    """Results under 1.7e-38 are 0: subnormal numbers would slow a masked Softmax many times."""
+    x = x.at_least(-87.5).at_most(89.0)
+    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits. With 126 added as
+    # well, those are the exponent of 2**(n - 1), which is finite even where 2**n is not.
+    offset = 1.5 * 2**23 + 126
+    shifted = x * math.log2(math.e) + offset
+    n = shifted - offset
+    rest = x - n * _LN2_HIGH - n * _LN2_LOW
+    return _polynomial(rest, [2 * c for c in _EXP]) * (shifted.as_bits() << 23).as_float()
+
+
+def log(x: Float) -> Float:
+    is_tiny = x < 2.0**-126
+    bits = (x * 2.0**23).where(is_tiny, x).as_bits() - _SQRT_HALF_BITS
+    exponent = (bits >> 23).to_float() - x.filled(23.0).where(is_tiny, 0.0)
+    mantissa = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).as_float()
+    result = exponent * _LN2_HIGH + (exponent * _LN2_LOW + _log1p(mantissa - 1.0, terms=5))
+    special = x.filled(-math.inf).where(x.equals(0.0), x.where(x > 0.0, math.nan))
+    return result.where((x > 0.0) & (x < math.inf), special)
+
+
+def erf(x: Float) -> Float:
+    return _saturating(x, 3.92, _ERF_TOP, _ERF_BOTTOM)
+
+
+def tanh(x: Float) -> Float:
+    return _saturating(x, 9.0, _TANH_TOP, _TANH_BOTTOM)
+
+
+def sigmoid(x: Float) -> Float:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def softplus(x: Float) -> Float:
+    return x.at_least(0.0) + _log1p(exp(-abs(x)), terms=7)
+
+
+def _log1p(x: Float, terms: int) -> Float:
+    """By the series of 2 atanh(x / (2 + x)), for x between -0.3 and 1."""
+    ratio = x / (x + 2.0)
+    return ratio * _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(terms)])
+
+
+def _saturating(x: Float, edge: float, top: Sequence[float], bottom: Sequence[float]) -> Float:
+    """An odd function that is exactly ±1 beyond `edge`, so that GELU is exactly 0 far out."""
+    square = x * x
+    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    unit = ((x.as_bits() & _SIGN_BIT) | x.filled(1.0).as_bits()).as_float()
+    return unit.where(square > edge * edge, ratio)
+
+
+def _polynomial(x: Float, coefficients: Sequence[float]) -> Float:
+    total = x.filled(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total

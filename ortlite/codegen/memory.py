@@ -1,0 +1,121 @@
+"""Pointers of generated code. Offsets count elements, and nothing checks bounds."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+
+from ortlite.codegen.values import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Float,
+    Int,
+    Mask,
+    Value,
+    intrinsic,
+    splat,
+    type_suffix,
+)
+
+N = TypeVar("N", Int, Float)
+
+
+class Pointer(Value, Generic[N]):
+    """The address of float32 values, or of integers, which are widened as they are loaded."""
+
+    def __init__(self, builder: ir.IRBuilder, raw: Any, dtype: npt.DTypeLike, kind: type[N]):
+        super().__init__(builder, raw)
+        self.dtype = np.dtype(dtype)
+        self._kind: type[N] = kind
+        self._element = F32 if kind is Float else ir.IntType(8 * self.dtype.itemsize)
+
+    def like(self, raw: Any) -> Self:
+        return type(self)(self.builder, raw, self.dtype, self._kind)
+
+    def address(self) -> Int:
+        return Int(self.builder, self.builder.ptrtoint(self.raw, I64))
+
+    def as_floats(self) -> Pointer[Float]:
+        return Pointer(self.builder, self.raw, np.float32, Float)
+
+    def as_integers(self, dtype: npt.DTypeLike) -> Pointer[Int]:
+        return Pointer(self.builder, self.raw, dtype, Int)
+
+    def __add__(self, offset: Int | int) -> Self:
+        index = offset.raw if isinstance(offset, Int) else I64(offset)
+        return self.like(self.builder.gep(self.raw, [index], source_etype=self._element))
+
+    def __getitem__(self, offset: Int | int) -> N:
+        raw = self.builder.load((self + offset).raw, typ=self._element, align=1)
+        return self._widened(raw, I64)
+
+    def __setitem__(self, offset: Int | int, value: N | float) -> None:
+        raw = self._narrowed(value) if isinstance(value, Value) else self._element(value)
+        self.builder.store(raw, (self + offset).raw, align=1)
+
+    def load(self, lanes: int, mask: Mask | None = None) -> N:
+        """A vector from here. Lanes that `mask` turns off are 0, and their memory is untouched."""
+        kind = ir.VectorType(self._element, lanes)
+        if mask is None:
+            raw = self.builder.load(self.raw, typ=kind, align=1)
+        else:
+            operands = [self.raw, I32(1), mask.raw, ir.Constant(kind, None)]
+            raw = intrinsic(self.builder, f"masked.load.{type_suffix(kind)}.p0", kind, operands)
+        return self._widened(raw, ir.VectorType(I32, lanes))
+
+    def store(self, vector: N, mask: Mask | None = None) -> None:
+        raw = self._narrowed(vector)
+        if mask is None:
+            self.builder.store(raw, self.raw, align=1)
+        else:
+            name = f"masked.store.{type_suffix(raw.type)}.p0"
+            intrinsic(self.builder, name, VOID, [raw, self.raw, I32(1), mask.raw])
+
+    def gather(self, offsets: Int, mask: Mask) -> N:
+        """The elements at a vector of offsets, 0 where `mask` is off. Slow on most processors."""
+        builder, lanes = self.builder, offsets.lanes
+        wide = Int(builder, builder.sext(offsets.raw, ir.VectorType(I64, lanes)))
+        base = splat(builder, self.address().raw, lanes)
+        addresses = builder.add(base, (wide * self.dtype.itemsize).raw)
+        pointers = builder.inttoptr(addresses, ir.VectorType(POINTER, lanes))
+        kind = ir.VectorType(self._element, lanes)
+        operands = [pointers, I32(1), mask.raw, ir.Constant(kind, None)]
+        raw = intrinsic(builder, f"masked.gather.{type_suffix(kind)}.v{lanes}p0", kind, operands)
+        return self._widened(raw, ir.VectorType(I32, lanes))
+
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this line in cache level 1 or 2. Any address is harmless."""
+        intrinsic(self.builder, "prefetch.p0", VOID, [self.raw, I32(0), I32(4 - level), I32(1)])
+
+    def atomic_load(self) -> Int:
+        return Int(self.builder, self.builder.load_atomic(self.raw, "acquire", 8, typ=I64))
+
+    def atomic_add(self, amount: Int | int) -> None:
+        raw = amount.raw if isinstance(amount, Int) else I64(amount)
+        self.builder.atomic_rmw("add", self.raw, raw, "acq_rel")
+
+    def compare_and_swap(self, expected: Int, new: Int) -> Mask:
+        """Store `new` if `expected` is still there, and say whether it was."""
+        outcome = self.builder.cmpxchg(self.raw, expected.raw, new.raw, "acq_rel", "acquire")
+        return Mask(self.builder, self.builder.extract_value(outcome, 1))
+
+    def _widened(self, raw: Any, wide: ir.Type) -> N:
+        if self._kind is Int:
+            extend = self.builder.sext if self.dtype.kind == "i" else self.builder.zext
+            too_wide = isinstance(wide, ir.VectorType) and self.dtype.itemsize > 4
+            raw = raw if too_wide else extend(raw, wide)
+        return self._kind(self.builder, raw)
+
+    def _narrowed(self, value: Value) -> Any:
+        if self._kind is Float:
+            return value.raw
+        kind = ir.VectorType(self._element, value.lanes) if value.lanes else self._element
+        width = (value.raw.type.element if value.lanes else value.raw.type).width
+        resize = self.builder.trunc if width > self._element.width else self.builder.sext
+        return resize(value.raw, kind)

@@ -1,0 +1,59 @@
+"""The one description of the processor that tile sizes come from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """A tiling. Any of them runs on any host, since LLVM splits vectors that are too wide."""
+
+    name: str
+    lanes: int  # float32 values in a vector register
+    registers: int
+    sparse_rows: int  # weight rows that the sparse tile advances together
+    dense_rows: int  # the dense register tile is dense_rows by dense_vectors
+    dense_vectors: int
+
+
+AVX512 = Target("avx512", lanes=16, registers=32, sparse_rows=4, dense_rows=6, dense_vectors=4)
+AVX2 = Target("avx2", lanes=8, registers=16, sparse_rows=1, dense_rows=6, dense_vectors=2)
+NEON = Target("neon", lanes=4, registers=32, sparse_rows=1, dense_rows=6, dense_vectors=4)
+TARGETS = (AVX512, AVX2, NEON)
+
+_override: Target | None = None
+
+
+@functools.cache
+def host_features() -> dict[str, bool]:
+    """The processor's instruction sets, by LLVM's names; empty where LLVM cannot tell."""
+    from llvmlite import binding
+
+    try:
+        return dict(binding.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+
+
+def current_target() -> Target:
+    if _override is not None:
+        return _override
+    features = host_features()
+    return AVX512 if features.get("avx512f") else AVX2 if features.get("avx") else NEON
+
+
+@contextlib.contextmanager
+def use_target(target: Target) -> Iterator[None]:
+    """Tile for another processor. Weights packed inside must also be used inside."""
+    global _override
+    previous, _override = _override, target
+    try:
+        yield
+    finally:
+        _override = previous

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from scipy import special
+
+from ortlite.codegen import functions
+from ortlite.codegen.jit import generated
+from tests.support.guards import guarded
+
+ORACLES = {
+    "exp": np.exp,
+    "log": np.log,
+    "erf": special.erf,
+    "tanh": np.tanh,
+    "sigmoid": special.expit,
+    "softplus": lambda x: np.logaddexp(0, x),
+}
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 1e-42, 3e38, -3e38, 88.7, 88.8, -1e4]
+
+
+@generated
+def mapping(code, name):
+    source, result, count = code.floats(), code.floats(), code.integer()
+    for offset, mask in code.vectors(count):
+        x = (source + offset).load(code.lanes, mask)
+        (result + offset).store(getattr(functions, name)(x), mask)
+
+
+def apply(name, x):
+    x = guarded(np.asarray(x, np.float32))
+    result = guarded(np.zeros_like(x))
+    mapping(name)(x, result, x.size)
+    return result
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_matches_float64(name, target):
+    magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 3001), np.linspace(0, 90, 20002)])
+    x = np.concatenate([magnitudes, -magnitudes, SPECIAL]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = ORACLES[name](x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(apply(name, x), expected, rtol=6e-7, atol=2e-38)
+
+
+def test_exact_where_models_rely_on_it():
+    assert apply("exp", [0, -1e4, -np.inf]).tolist() == [1, 0, 0]
+    assert apply("erf", [-5, 5, 0]).tolist() == [-1, 1, 0]
+    assert apply("tanh", [-10, 1e30, 0]).tolist() == [-1, 1, 0]
