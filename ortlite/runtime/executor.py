@@ -1,0 +1,131 @@
+"""A loaded model: checks feeds, runs the program on its threads, and hands over the results."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ortlite.codegen.team import Team
+from ortlite.framework.status import Error, StatusCode, invalid_argument
+from ortlite.graph.ir import Graph
+from ortlite.optimizer.settings import Settings
+from ortlite.runtime.feeds import feed_reader
+from ortlite.runtime.options import RunOptions
+from ortlite.runtime.planner import plan
+from ortlite.runtime.process import return_freed_memory
+from ortlite.runtime.profiler import Profiler
+from ortlite.runtime.program import read_only
+from ortlite.runtime.results import result
+from ortlite.runtime.step import RunContext, Values
+
+_PLAIN_RUN = RunContext()
+_MAX_NAMES_SHOWN = 12
+
+
+class MissingInputError(Error, ValueError):
+    """A run lacks one of the model's inputs."""
+
+
+class Executor:
+    """Rewrites the graph that it is given, and does not keep it."""
+
+    def __init__(self, graph: Graph, settings: Settings, profiler: Profiler | None) -> None:
+        self.profiler = profiler
+        self.input_types = {name: graph.type_of(name) for name in graph.inputs}
+        self.output_types = dict(zip(graph.outputs, graph.output_types, strict=True))
+        self.output_names = tuple(graph.outputs)
+        self._readers = {
+            name: feed_reader(name, declared, keep_sparse=settings.sparse_kernels)
+            for name, declared in self.input_types.items()
+        }
+        self._team = Team(settings.threads)
+        with self._team.activate():
+            self.program = plan(graph, settings)
+        self.defaults = {name: read_only(value) for name, value in graph.defaults.items()}
+
+    def run(
+        self, names: Iterable[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Any]:
+        profiler = self.profiler
+        start = time.perf_counter_ns() if profiler else 0
+        outputs = self.output_names if names is None else self._requested(names)
+        context = _PLAIN_RUN
+        if profiler is not None or options is not None:
+            context = RunContext(profiler, _checked(options))
+            context.check_stop()
+        try:
+            values = self._read(feeds)
+            with self._team.activate():
+                self.program.run(values, outputs, context)
+            taken: set[int] = set()
+            types = self.output_types
+            results = [result(name, values[name], types[name], taken) for name in outputs]
+        except MemoryError as error:
+            raise Error(StatusCode.OUT_OF_MEMORY, f"the run ran out of memory: {error}") from None
+        if profiler is not None:
+            profiler.record_phase("model_run", start)
+        return results
+
+    def release_memory(self) -> None:
+        self.program.release_memory()
+        self._team.close()
+        return_freed_memory()
+
+    def _requested(self, names: Iterable[str]) -> tuple[str, ...]:
+        if not isinstance(names, list) and (isinstance(names, str) or not np.iterable(names)):
+            raise invalid_argument(f"output_names is {names!r}; pass a list of names, or None")
+        requested = tuple(names)
+        for name in requested:
+            if not isinstance(name, str) or name not in self.output_types:
+                raise invalid_argument(
+                    f"the model has no output {name!r}; it has {_listed(self.output_types)}"
+                )
+        return requested or self.output_names
+
+    def _read(self, feeds: Mapping[str, Any]) -> Values:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise invalid_argument(
+                f"the feeds are a {type(feeds).__name__}; pass a dict from input names to values"
+            )
+        readers = self._readers
+        if feeds.keys() == readers.keys():
+            return {name: readers[name](feed) for name, feed in feeds.items()}
+        self._check_names(feeds)
+        return {
+            name: read(feeds[name]) if name in feeds else self.defaults.get(name)
+            for name, read in readers.items()
+        }
+
+    def _check_names(self, feeds: Mapping[str, Any]) -> None:
+        missing = [
+            name
+            for name, declared in self.input_types.items()
+            if name not in feeds and name not in self.defaults and declared.kind != "optional"
+        ]
+        if missing:
+            raise MissingInputError(
+                StatusCode.INVALID_ARGUMENT,
+                f"the feeds lack the model's input {_listed(missing)}; they have {_listed(feeds)}",
+            )
+        if unknown := [name for name in feeds if name not in self.input_types]:
+            raise invalid_argument(
+                f"the model has no input {_listed(unknown)}; it takes {_listed(self.input_types)}"
+            )
+
+
+def _checked(options: RunOptions | None) -> RunOptions | None:
+    if options is not None and not isinstance(options, RunOptions):
+        raise invalid_argument(
+            f"run_options is a {type(options).__name__}; pass an ortlite.RunOptions"
+        )
+    return options
+
+
+def _listed(names: Iterable[object]) -> str:
+    shown = [repr(name) for name in names]
+    if len(shown) > _MAX_NAMES_SHOWN:
+        shown[_MAX_NAMES_SHOWN:] = [f"and {len(shown) - _MAX_NAMES_SHOWN} more"]
+    return ", ".join(shown) or "none"

@@ -1,0 +1,44 @@
+"""From the values of a run to results that belong to the caller alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array
+from ortlite.framework.sparse_tensor import SparseTensor, from_arrays, parts_of
+from ortlite.graph.ir import ValueType
+from ortlite.sparse.host import as_coo, densify
+
+_SLACK_BYTES = 4096
+
+
+def result(name: str, value: Any, declared: ValueType, taken: set[int]) -> Any:
+    """The output `name`, dense or sparse as declared. `taken` has earlier results' memory."""
+    if isinstance(value, np.ndarray):
+        return as_coo(value) if declared.kind == "sparse_tensor" else _own(value, taken)
+    if isinstance(value, SparseTensor):
+        if declared.kind != "sparse_tensor":
+            return densify(value, f"output {name!r}, which the model declares dense,")
+        parts = (part.numpy().copy() for part in parts_of(value))
+        return from_arrays(value.format, value.shape, *parts)
+    if isinstance(value, list):
+        element = declared.element or ValueType()
+        return [result(name, item, element, taken) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
+    return value
+
+
+def _own(array: Array, taken: set[int]) -> Array:
+    """`array`, or a copy if it is shared. Feeds, constants and views of them are read-only."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    flags = array.flags
+    pins_much_more = owner is not array and owner.nbytes > 2 * array.nbytes + _SLACK_BYTES
+    if not (flags.writeable and flags.c_contiguous) or pins_much_more or id(owner) in taken:
+        check_allocation(array.shape, array.dtype, "an output")  # it may be a broadcast view
+        return array.copy()
+    taken.add(id(owner))
+    return array

@@ -1,0 +1,128 @@
+"""InferenceSession: load a model once, and run it many times."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+
+from ortlite.framework.status import Error, StatusCode
+from ortlite.graph.load import Model, load_model
+from ortlite.optimizer.settings import Settings
+from ortlite.runtime.executor import Executor
+from ortlite.runtime.explain import Explanation
+from ortlite.runtime.options import (
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    check_options,
+)
+from ortlite.runtime.process import available_cores, return_freed_memory
+from ortlite.runtime.profiler import Profiler
+from ortlite.runtime.signature import NodeArg, node_arg
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+class InferenceSession:
+    """A model, ready to run from any number of threads.
+
+    A session pickles as what it was made from. So one made from a path needs that file wherever it
+    is unpickled, and one made from bytes or a ModelProto keeps a copy of them.
+
+    Args:
+        model: The path of an ONNX file, its bytes, or a ModelProto.
+        sess_options: See `SessionOptions`.
+    """
+
+    def __init__(self, model: ModelSource, sess_options: SessionOptions | None = None) -> None:
+        options = SessionOptions() if sess_options is None else sess_options
+        check_options(options)
+        self._options = copy.deepcopy(options)
+        self._load(model)
+        self._source = _lasting(model)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """Compute the named outputs, or all of them. The results belong to the caller.
+
+        Args:
+            output_names: The outputs wanted. Steps that only others need are skipped.
+            input_feed: A value for each input: an array, nested lists, a scipy matrix, a Tensor or
+                a SparseTensor; a list for a sequence, and a dict for a map.
+            run_options: Lets another thread stop the run.
+        """
+        return self._executor.run(output_names, input_feed, run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that have no default."""
+        types, defaults = self._executor.input_types, self._executor.defaults
+        return [node_arg(name, types[name]) for name in types if name not in defaults]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default, which a feed may replace."""
+        types, defaults = self._executor.input_types, self._executor.defaults
+        return [node_arg(name, types[name]) for name in types if name in defaults]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` returns them."""
+        types = self._executor.output_types
+        return [node_arg(name, types[name]) for name in self._executor.output_names]
+
+    def explain(self) -> Explanation:
+        """How each step runs, and why. What becomes of a sparse feed shows after a run with one."""
+        return Explanation(self._executor.program.explain())
+
+    def end_profiling(self) -> str:
+        """Stop profiling, write a Chrome trace, and return its path; "" if profiling is off."""
+        if self._executor.profiler is None:
+            return ""
+        path = self._executor.profiler.write(self._options.profile_file_prefix)
+        self._executor.profiler = None
+        return path
+
+    def release_memory(self) -> None:
+        """Give back the workspaces that past runs left. The next run allocates what it needs."""
+        self._executor.release_memory()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_executor"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load(self._source)
+
+    def _read_model(self, source: ModelSource) -> Model:
+        return load_model(source)
+
+    def _load(self, source: ModelSource) -> None:
+        options = self._options
+        profiler = Profiler() if options.enable_profiling else None
+        start = time.perf_counter_ns()
+        settings = Settings(
+            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            sparse_kernels=options.sparse_kernels == "auto",
+            threads=int(options.intra_op_num_threads) or available_cores(),
+        )
+        try:
+            self._executor = Executor(self._read_model(source).graph, settings, profiler)
+        except MemoryError as error:
+            raise Error(StatusCode.OUT_OF_MEMORY, f"loading ran out of memory: {error}") from None
+        return_freed_memory()
+        if profiler is not None:
+            profiler.record_phase("session_initialization", start)
+
+
+def _lasting(source: ModelSource) -> ModelSource:
+    """What will give the same model again, whatever the caller then does to `source`."""
+    if isinstance(source, str | os.PathLike):
+        return os.path.join(os.getcwd(), os.fsdecode(source))
+    return copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else bytes(source)
