@@ -146,7 +146,7 @@ class ConvolutionProblem:
             raise invalid_argument(
                 f"unknown operation {self.operation!r}; use one of {', '.join(_ROLES)}"
             )
-        for name, role, format in zip("ABD", _ROLES[self.operation], self._formats, strict=True):
+        for name, role, format in zip("ABD", self._roles, self._formats, strict=True):
             known = _WEIGHT_FORMATS if role == "weight" else _ACTIVATION_FORMATS
             if format not in known:
                 raise invalid_argument(
@@ -194,7 +194,7 @@ class ConvolutionProblem:
     def description(self) -> str:
         """Several lines that say what is computed, for people."""
         lines = [f"{self.operation} in {self.rank}-D"]
-        for name, role, format in zip("ABD", _ROLES[self.operation], self._formats, strict=True):
+        for name, role, format in zip("ABD", self._roles, self._formats, strict=True):
             gradient = self.operation != FORWARD and (role == "output" or name == "D")
             meaning = f"{role}'s gradient" if gradient else role
             lines.append(f"  {name}: {meaning}, {format}")
@@ -223,21 +223,23 @@ class ConvolutionProblem:
         return _positions(self.d_format)
 
     @property
+    def _roles(self) -> tuple[str, str, str]:
+        return _ROLES[self.operation]
+
+    @property
     def _formats(self) -> tuple[str, str, str]:
         return self.a_format, self.b_format, self.d_format
 
     def result_shape(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> Shape:
         """The shape of D, in its format."""
         counts = self.loop_counts(a_shape, b_shape)
-        sizes = getattr(counts, f"{_ROLES[self.operation][2]}_shape")
+        sizes = getattr(counts, f"{self._roles[2]}_shape")
         return tuple(size for _, size in sorted(zip(self.d.order, sizes, strict=True)))
 
     def loop_counts(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> LoopCounts:
         """Every size, for operands of these shapes. Raises if they disagree with the problem."""
         shapes: dict[str, Shape] = {}
-        operands = zip(
-            "AB", _ROLES[self.operation], self._formats, (a_shape, b_shape), strict=False
-        )
+        operands = zip("AB", self._roles, self._formats, (a_shape, b_shape), strict=False)
         for name, role, format, given in operands:
             shape = _integers(f"the shape of {name}", given)
             if len(shape) != len(format) or min(shape) < 0:
