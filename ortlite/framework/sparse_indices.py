@@ -84,13 +84,13 @@ def canonical_coo(
 ) -> tuple[Array, Array]:
     """Values and a private copy of the indices, in order and without repeats."""
     _check_policy(duplicates)
-    given = _integers(indices, "the indices")
+    given = as_indices(indices, "the indices")
     if given.ndim not in (1, 2) or (given.ndim == 2 and given.shape[1] != len(shape)):
         raise invalid_argument(
             f"the indices have shape {given.shape}, but for the shape {shape} "
             f"they must be [nnz] or [nnz, {len(shape)}]"
         )
-    _check_count(values, given)
+    check_count(values, given)
     context = f"the shape is {shape}"
     if given.ndim == 1:
         _check_range(given, math.prod(shape), "index", context)
@@ -114,16 +114,16 @@ def canonical_rows(
     _check_policy(duplicates)
     blocked = values.ndim == 3
     grid = block_grid(shape, values.shape[1:]) if blocked else shape
-    columns, pointer = _integers(indices, "the indices"), _integers(indptr, "the row pointer")
+    columns, pointer = as_indices(indices, "the indices"), as_indices(indptr, "the row pointer")
     if columns.ndim != 1:
         raise invalid_argument(f"the indices must be 1-D, but have shape {columns.shape}")
-    _check_count(values, columns)
+    check_count(values, columns)
     count = len(columns)
     index_type = compressed_index_type(shape, count)
     if pointer.size == 0 and count == 0:  # how ONNX Runtime writes an empty matrix
         check_allocation((grid[0] + 1,), index_type, "the row pointer")
         pointer = np.zeros(grid[0] + 1, index_type)
-    _check_row_pointer(pointer, grid[0], count)
+    check_row_pointer(pointer, grid[0], count)
     context = f"the shape is {shape}" + (f", or {grid} in blocks" if blocked else "")
     _check_range(columns, grid[1], "block column" if blocked else "column", context)
 
@@ -138,7 +138,7 @@ def canonical_rows(
     return values, *compress_rows(positions, grid)
 
 
-def _integers(value: object, what: str) -> Array:
+def as_indices(value: object, what: str) -> Array:
     array = as_array(value, what)
     if array.dtype.kind in "iu":
         return array
@@ -152,7 +152,7 @@ def _check_policy(duplicates: object) -> None:
         raise invalid_argument(f"duplicates must be 'error', 'sum' or 'last', not {duplicates!r}")
 
 
-def _check_count(values: Array, indices: Array) -> None:
+def check_count(values: Array, indices: Array) -> None:
     if len(values) != len(indices):
         noun = "blocks" if values.ndim == 3 else "values"
         raise invalid_argument(f"there are {len(values)} {noun} but {len(indices)} indices")
@@ -164,7 +164,7 @@ def _check_range(indices: Array, size: int, name: str, context: str) -> None:
         raise invalid_argument(f"entry {entry} has {name} {indices[entry]}, but {context}")
 
 
-def _check_row_pointer(pointer: Array, rows: int, count: int) -> None:
+def check_row_pointer(pointer: Array, rows: int, count: int) -> None:
     if pointer.shape != (rows + 1,):
         raise invalid_argument(
             f"the row pointer has shape {pointer.shape}, but {rows} rows need {rows + 1} entries"

@@ -95,7 +95,7 @@ class SparseTensor:
 
     @staticmethod
     def from_scipy(matrix: Any, *, duplicates: Duplicates = "sum") -> SparseTensor:
-        """Any scipy sparse array or matrix. COO and BSR keep their format; other matrices are CSR."""
+        """Any scipy sparse array. COO and BSR keep their format; other matrices become CSR."""
         if not is_scipy_sparse(matrix):
             raise invalid_argument(f"expected a scipy sparse array, not {type(matrix).__name__}")
         if matrix.format == "coo" or matrix.ndim != 2:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, cast
+from typing import Any, Generic, ParamSpec, cast
 
 from typing_extensions import TypeVar
 
 T = TypeVar("T", covariant=True, default=None)
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class StatusCode(enum.Enum):
@@ -80,3 +84,32 @@ def invalid_graph(message: str) -> Error:
 
 def not_implemented(message: str) -> Error:
     return Error(StatusCode.NOT_IMPLEMENTED, message)
+
+
+def check_type(value: object, expected: type, what: str) -> None:
+    """Raise INVALID_ARGUMENT unless a caller's argument is of the expected class."""
+    if not isinstance(value, expected):
+        raise invalid_argument(
+            f"{what} must be of type {expected.__name__}, not {type(value).__name__}"
+        )
+
+
+def returns_status(function: Callable[P, R]) -> Callable[P, Status[R]]:
+    """Turn a function's result, or the Error that it raises, into a Status.
+
+    The Status holds no traceback, so whatever a failed call had allocated is freed at once.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Status[R]:
+        try:
+            return Status.ok(function(*args, **kwargs))
+        except Error as error:
+            return error.status
+        except MemoryError as error:
+            return Status(StatusCode.OUT_OF_MEMORY, f"the host is out of memory: {error}")
+
+    # help() and inspect.signature show what the caller gets.
+    result = function.__annotations__["return"]
+    function.__annotations__["return"] = "Status" if result == "None" else f"Status[{result}]"
+    return call

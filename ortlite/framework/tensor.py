@@ -14,7 +14,7 @@ from ortlite.framework.allocator import HOST, Allocator, Buffer, check_allocatio
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import STRING, DType, as_element_array, element_type, zeros
-from ortlite.framework.status import Error, invalid_argument, not_implemented
+from ortlite.framework.status import Error, check_type, invalid_argument, not_implemented
 
 # DLPack's DLDeviceType. The host can read 1 (its own memory) and 3 (memory pinned for CUDA).
 _DLPACK_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 4: "opencl"}
@@ -212,12 +212,9 @@ def as_shape(shape: Iterable[int]) -> Shape:
     return sizes
 
 
-def check_allocator(allocator: object, dtype: DType) -> None:
+def check_allocator(allocator: Allocator, dtype: DType) -> None:
     """Raise unless `allocator` is one, and can hold elements of this type."""
-    if not isinstance(allocator, Allocator):
-        raise invalid_argument(
-            f"expected an Allocator, such as get_allocator('cpu'), not {type(allocator).__name__}"
-        )
+    check_type(allocator, Allocator, "the allocator")
     if dtype == STRING and not allocator.device.is_host:
         raise invalid_argument(f"strings live on the CPU only, not on {allocator.device}")
 

@@ -32,7 +32,7 @@ def scan_rows(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 def _pieces(array: Array) -> Iterator[Array]:
-    """The elements in row-major order, in short 1-D runs, so that no strided array is copied whole."""
+    """The elements in row-major order, in short runs, so that no strided array is copied whole."""
     if array.size <= _PIECE:
         yield array.reshape(-1)
     elif (step := _PIECE // (array.size // len(array))) > 0:
