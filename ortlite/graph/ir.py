@@ -27,6 +27,10 @@ class ValueType:
     shape: tuple[Dimension, ...] | None = None
     element: ValueType | None = None  # of a sequence, map or optional
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind in ("tensor", "sparse_tensor")
+
 
 @dataclass(eq=False)
 class Node:
@@ -60,7 +64,11 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """Nodes in an order that can run. Each name is defined once."""
+    """Nodes in an order that can run. Each name is defined once.
+
+    `types` holds what is certain once the feeds fit the inputs' types; a named dimension is only
+    a label. `output_types` holds what the file claims of each output, which may be stale.
+    """
 
     nodes: list[Node]
     inputs: list[str]
@@ -69,6 +77,18 @@ class Graph:
     defaults: dict[str, Constant] = field(default_factory=dict)  # of inputs; a feed overrides one
     types: dict[str, ValueType] = field(default_factory=dict)
     name: str = ""
+    output_types: list[ValueType] = field(default_factory=list)
+    used_names: set[str] = field(default_factory=set, repr=False)  # one set for nested graphs
+
+    def fresh_name(self, stem: str) -> str:
+        """A name for a new value or node: `stem`, or `stem` with a number."""
+        name = stem
+        number = len(self.used_names)
+        while name in self.used_names or name in self.types or name in self.constants:
+            name = f"{stem}_{number}"
+            number += 1
+        self.used_names.add(name)
+        return name
 
     def type_of(self, name: str) -> ValueType:
         if (constant := self.constants.get(name)) is not None:
@@ -91,3 +111,18 @@ class Graph:
         defined = {*self.inputs, *self.constants, *self.producers()}
         read = [name for node in self.nodes for name in node.reads()] + self.outputs
         return [name for name in dict.fromkeys(read) if name not in defined]
+
+
+@dataclass(eq=False)
+class Model:
+    """A validated graph, and what its file says about it."""
+
+    graph: Graph
+    opsets: dict[str, int]
+    name: str = ""  # the path, or a placeholder for a model that came from memory
+    producer_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    metadata: dict[str, str] = field(default_factory=dict)

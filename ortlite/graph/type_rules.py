@@ -1,0 +1,127 @@
+"""The type of each output, without its shape, and the check of each input's type."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from ortlite.framework.element_types import code_of, dtype_of
+from ortlite.framework.status import invalid_graph
+from ortlite.graph.fields import read_dtype
+from ortlite.graph.ir import Node, ValueType
+from ortlite.graph.schemas import Parameter, Schema
+
+UNKNOWN = ValueType()
+_NOTATION = {"sequence": "seq(", "map": "map(", "optional": "optional("}
+
+
+def describe(value_type: ValueType) -> str:
+    return str(value_type.dtype) if value_type.is_tensor else f"of kind {value_type.kind}"
+
+
+def conflict(a: ValueType, b: ValueType) -> bool:
+    """Whether no value can have both types, shapes aside."""
+    if UNKNOWN in (a, b) or "optional" in (a.kind, b.kind):
+        return False
+    if a.is_tensor and b.is_tensor:
+        return a.dtype is not None and b.dtype is not None and a.dtype != b.dtype
+    return a.kind != b.kind or conflict(a.element or UNKNOWN, b.element or UNKNOWN)
+
+
+def bind_inputs(node: Node, schema: Schema, inputs: list[ValueType]) -> dict[str | None, ValueType]:
+    """The type that each of the schema's variables stands for in this node."""
+    bound: dict[str | None, ValueType] = {}
+    for position, actual in enumerate(inputs):
+        if actual.dtype is None and actual.is_tensor:
+            continue
+        formal = schema.inputs.at(position)
+        if not _accepts(formal.types, actual.kind, actual.dtype):
+            raise invalid_graph(
+                f"{node}: input {node.inputs[position]!r} is {describe(actual)}, "
+                f"but must be one of {', '.join(sorted(formal.types))}"
+            )
+        earlier = actual if formal.variable is None else bound.setdefault(formal.variable, actual)
+        if earlier is not actual and conflict(earlier, actual):
+            raise invalid_graph(
+                f"{node}: input {node.inputs[position]!r} is {describe(actual)}, but must have "
+                f"the type of an earlier input, which is {describe(earlier)}"
+            )
+    return bound
+
+
+@functools.lru_cache(maxsize=4096)
+def _accepts(types: frozenset[str], kind: str, dtype: np.dtype[Any] | None) -> bool:
+    if kind in _NOTATION or dtype is None:
+        return any(allowed.startswith(_NOTATION[kind]) for allowed in types)
+    return f"tensor({TensorProto.DataType.Name(code_of(dtype)).lower()})" in types
+
+
+def output_types(node: Node, schema: Schema, inputs: list[ValueType]) -> list[ValueType]:
+    bound = bind_inputs(node, schema, inputs)
+    formals = map(schema.outputs.at, range(len(node.outputs)))
+    types = [bound.get(formal.variable) or _only_type(formal) for formal in formals]
+    if (first := _first_output(node, inputs)) is not None:
+        types[:1] = [first]
+    return types
+
+
+@functools.lru_cache(maxsize=4096)
+def _only_type(formal: Parameter) -> ValueType:
+    [name, *others] = formal.types
+    if others or not name.startswith("tensor("):
+        return UNKNOWN
+    return ValueType("tensor", dtype_of(TensorProto.DataType.Value(name[7:-1].upper())))
+
+
+def _first_output(node: Node, inputs: list[ValueType]) -> ValueType | None:
+    """The first output's type, for operators whose schema does not tie it to an input's."""
+    float32, int64 = (ValueType("tensor", np.dtype(name)) for name in ("float32", "int64"))
+
+    def chosen(attribute: str, default: ValueType) -> ValueType:
+        if not isinstance(code := node.attributes.get(attribute), int):
+            return default
+        if code == 0 and attribute != "to":
+            return default
+        return ValueType("tensor", read_dtype(code, f"{node}, attribute {attribute!r}"))
+
+    match node.op_type:
+        case "Cast" | "BitCast":
+            return chosen("to", UNKNOWN)
+        case "ConstantOfShape":
+            fill = node.attributes.get("value")
+            return float32 if fill is None else ValueType("tensor", fill.dtype)
+        case "RandomNormal" | "RandomUniform":
+            return chosen("dtype", float32)
+        case "RandomNormalLike" | "RandomUniformLike" | "EyeLike" | "Bernoulli":
+            return chosen("dtype", inputs[0])
+        case "Multinomial":
+            return chosen("dtype", ValueType("tensor", np.dtype(np.int32)))
+        case "BlackmanWindow" | "HammingWindow" | "HannWindow" | "MelWeightMatrix":
+            return chosen("output_datatype", float32)
+        case "QuantizeLinear" if not any(node.inputs[2:]):
+            return chosen("output_dtype", ValueType("tensor", np.dtype(np.uint8)))
+        case "DequantizeLinear":
+            return chosen("output_dtype", inputs[1])
+        case "SequenceEmpty":
+            return ValueType("sequence", element=chosen("dtype", float32))
+        case "SequenceConstruct" | "SplitToSequence":
+            return ValueType("sequence", element=inputs[0])
+        case "Optional":
+            return ValueType("optional", element=inputs[0] if any(node.inputs) else UNKNOWN)
+        case "OptionalGetElement" if inputs[0].kind != "optional":
+            return inputs[0]
+        case "SequenceAt" | "ConcatFromSequence" | "OptionalGetElement":
+            return without_shapes(inputs[0].element or UNKNOWN)
+        case "LinearClassifier" if not node.attributes.get("classlabels_strings"):
+            return int64
+    return None
+
+
+def without_shapes(value_type: ValueType) -> ValueType:
+    if value_type.is_tensor:
+        return ValueType("tensor", value_type.dtype)
+    element = value_type.element and without_shapes(value_type.element)
+    return ValueType(value_type.kind, value_type.dtype, element=element)
