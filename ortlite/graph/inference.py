@@ -23,6 +23,7 @@ from ortlite.graph.type_rules import (
     bind_inputs,
     conflict,
     describe,
+    extension_type,
     output_types,
     without_shapes,
 )
@@ -42,7 +43,7 @@ def _infer_graph(graph: Graph, given: Mapping[str, Facts]) -> dict[str, Facts]:
     facts = dict(given)
     facts.update({name: Facts.of_constant(value) for name, value in graph.constants.items()})
     for node in graph.nodes:
-        results = _infer_node(node, facts)
+        results = infer_node(node, facts)
         for name, result in zip(node.outputs, results, strict=True):
             if name:
                 facts[name] = result
@@ -68,11 +69,13 @@ def _complete(name: str, declared: ValueType, inferred: ValueType) -> ValueType:
     return ValueType(declared.kind, dtype, shape)
 
 
-def _infer_node(node: Node, facts: Mapping[str, Facts]) -> list[Facts]:
+def infer_node(node: Node, facts: Mapping[str, Facts]) -> list[Facts]:
+    """The facts of each output, from those of the values that the node reads."""
     inputs = [facts[name] if name else None for name in node.inputs]
     input_types = [each.type if each else UNKNOWN for each in inputs]
     if (schema := find_schema(node.domain, node.op_type, node.version)) is None:
-        return [_NOTHING] * len(node.outputs)
+        first = Facts(extension_type(node, input_types))
+        return [first if index == 0 else _NOTHING for index in range(len(node.outputs))]
     if not node.domain and node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
         bind_inputs(node, schema, input_types)
         return _infer_control_flow(node, [each or _NOTHING for each in inputs], facts)

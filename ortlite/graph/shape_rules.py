@@ -59,23 +59,34 @@ def _product(sizes: Iterable[Size]) -> Size:
     return factors[0] if len(factors) == 1 else Symbol()
 
 
+def _sum(sizes: Iterable[Size | None]) -> Size:
+    terms = [size for size in sizes if size != 0]
+    integers = [size for size in terms if isinstance(size, int)]
+    if len(integers) == len(terms):
+        return sum(integers)
+    return terms[0] if len(terms) == 1 and terms[0] is not None else Symbol()
+
+
 def _with(shape: Sizes, axis: int, size: Size) -> Sizes:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 @_rule("""
     Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization BitwiseNot Cast CastLike Ceil Celu Clip
-    Cos Cosh CumSum DequantizeLinear Dropout DynamicQuantizeLinear Elu Erf Exp EyeLike Floor Gelu
+    Cos Cosh CumSum DequantizeLinear Dropout Elu Erf Exp EyeLike Floor Gelu
     GroupNormalization HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN
     LayerNormalization LeakyRelu Log LogSoftmax LpNormalization Mish Neg Not QuantizeLinear
     RMSNormalization RandomNormalLike RandomUniformLike Reciprocal Relu RotaryEmbedding Round
     ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish
     Tan Tanh ThresholdedRelu Trilu
 """)
-def _same(x: Operands) -> Sizes | list[Sizes]:
-    if x.node.op_type == "DynamicQuantizeLinear":
-        return [x.shape(), (), ()]
+def _same(x: Operands) -> Sizes:
     return x.shape()
+
+
+@_rule("DynamicQuantizeLinear")
+def _dynamic_quantize(x: Operands) -> list[Sizes]:
+    return [x.shape(), (), ()]
 
 
 @_rule("""
@@ -132,9 +143,26 @@ def _global_pool(x: Operands) -> Sizes:
     return x.shape()[:2] + (1,) * (len(x.shape()) - 2)
 
 
-@_rule("DepthToSpace GridSample Pad Resize SpaceToDepth Tile TopK Upsample")
+@_rule("DepthToSpace GridSample Resize SpaceToDepth TopK Upsample")
 def _same_rank(x: Operands) -> list[Sizes]:
     return [unknown_sizes(len(x.shape()))] * 2
+
+
+@_rule("Tile")
+def _tile(x: Operands) -> Sizes:
+    shape = x.shape()
+    if x.node.version < 6 or len(x.facts(1).items or ()) != len(shape):
+        return unknown_sizes(len(shape))
+    return tuple(map(_product, zip(shape, _requested(x, 1), strict=True)))
+
+
+@_rule("Pad")
+def _pad(x: Operands) -> Sizes:
+    shape = x.shape()
+    pads = x.attribute("pads") or (x.has(1) and x.facts(1).items) or ()
+    if x.has(3) or len(pads) != 2 * len(shape):
+        return unknown_sizes(len(shape))
+    return tuple(map(_sum, zip(shape, pads, pads[len(shape) :], strict=False)))
 
 
 @_rule("GRU LSTM RNN")
@@ -271,8 +299,7 @@ def _concat(x: Operands) -> Sizes:
     shapes = [x.shape(position) for position in range(len(x.inputs))]
     require(all(len(shape) == len(shapes[0]) for shape in shapes))
     axis = resolve_axis(x.attribute("axis", 1), len(shapes[0]))
-    lengths = [length for shape in shapes if isinstance(length := shape[axis], int)]
-    return _with(shapes[0], axis, sum(lengths) if len(lengths) == len(shapes) else Symbol())
+    return _with(shapes[0], axis, _sum(shape[axis] for shape in shapes))
 
 
 @_rule("Split")

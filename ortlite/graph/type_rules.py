@@ -120,6 +120,19 @@ def _first_output(node: Node, inputs: list[ValueType]) -> ValueType | None:
     return None
 
 
+def extension_type(node: Node, inputs: list[ValueType]) -> ValueType:
+    """The first output's type, for an operator that onnx has no schema for.
+
+    The products among them give their operands' type. What a file declares of the rest is not
+    trusted, so their results stay unknown.
+    """
+    is_product = node.op_type.startswith(("sparse_dense", "sparse_conv2d", "SparseToDenseMatMul"))
+    # Runtimes accepted LayerNormalization for years before opset 17 defined it.
+    if (is_product or node.op_type == "LayerNormalization") and inputs and inputs[0].is_tensor:
+        return ValueType("tensor", inputs[0].dtype)
+    return UNKNOWN
+
+
 def without_shapes(value_type: ValueType) -> ValueType:
     if value_type.is_tensor:
         return ValueType("tensor", value_type.dtype)

@@ -10,9 +10,7 @@ from __future__ import annotations
 import os
 from typing import BinaryIO
 
-import numpy as np
-
-from ortlite.framework.allocator import aligned_empty
+from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array
 
 _LARGE = 16 * 1024
@@ -32,8 +30,11 @@ _MAX_DEPTH = 32
 
 
 def read_bytes(stream: BinaryIO, count: int) -> Array:
-    """The next `count` bytes, as an aligned array. Raises EOFError if there are fewer."""
-    array = aligned_empty((count,), np.dtype(np.uint8))
+    """The next `count` bytes, in memory that goes back to the system when they are dropped.
+
+    Raises EOFError if there are fewer.
+    """
+    array = HOST.allocate(count).as_array()
     if count and stream.readinto(array.data) != count:  # type: ignore[attr-defined]
         raise EOFError
     return array
