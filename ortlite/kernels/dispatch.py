@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
-from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, StatusCode, invalid_graph
@@ -31,13 +30,14 @@ class PreparedNode:
     a view of one, and may be read-only.
     """
 
-    __slots__ = ("_dense", "_output_count", "_sparse", "kind", "node")
+    __slots__ = ("_dense", "_output_count", "_sparse", "kept_sparse", "kind", "node")
 
     def __init__(
         self, node: Node, kind: Literal["numpy", "reference"], dense: Callable[..., Any]
     ) -> None:
         self.node = node
         self.kind = kind
+        self.kept_sparse: bool | None = None  # what became of the latest sparse operands
         self._dense = dense
         self._sparse: Callable[..., Any] | None = None  # found when first needed
         self._output_count = len(node.outputs)
@@ -64,7 +64,9 @@ class PreparedNode:
     def _run_sparse(self, inputs: tuple[Any, ...]) -> Any:
         if self._sparse is None and (kernel := find_kernel(self.node, "sparse")) is not None:
             self._sparse = _bind(kernel, self.node)
-        if self._sparse is not None and (result := self._sparse(*inputs)) is not NotImplemented:
+        result = NotImplemented if self._sparse is None else self._sparse(*inputs)
+        self.kept_sparse = result is not NotImplemented
+        if result is not NotImplemented:
             return result
         return self._dense(*map(_dense_copy, inputs, self.node.inputs))
 
@@ -101,6 +103,9 @@ def _bind(kernel: Kernel, node: Node) -> Callable[..., Any]:
     for name, parameter in _signature(kernel.function).parameters.items():
         if name == "output_count":
             keywords[name] = len(node.outputs)
+        elif name == "random_state":
+            seed = keywords.pop("seed", None)
+            keywords[name] = np.random.RandomState(None if seed is None else hash(seed) % 2**32)
         elif isinstance(keywords.get(name), list) and parameter.annotation in (Array, Array | None):
             values = np.array(keywords[name])
             keywords[name] = values.astype(object) if values.dtype.kind == "U" else values
@@ -123,6 +128,8 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
 
     attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
     attributes.pop("output_count", None)
+    if random_state := attributes.pop("random_state", None):
+        attributes["seed"] = random_state.replace(default=None)
     for name, parameter in attributes.items():
         if name not in node.attributes:
             if parameter.default is parameter.empty:
@@ -145,8 +152,7 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
 def _dense_copy(value: Any, name: str) -> Any:
     if not isinstance(value, SparseTensor):
         return value
-    check_allocation(value.shape, value.dtype, f"the dense copy that it needs of sparse {name!r}")
-    return densify(value)
+    return densify(value, f"the dense copy that it needs of sparse {name!r}")
 
 
 def _unscalar(value: Any) -> Any:

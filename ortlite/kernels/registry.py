@@ -45,7 +45,11 @@ def _register(
 
 
 def kernel(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
-    """Register a NumPy kernel. A keyword `output_count`, if it has one, is filled in for it."""
+    """Register a NumPy kernel.
+
+    Two keywords, if it has them, are filled in for it: `output_count`, and the node's own
+    `random_state`, which starts from its `seed` attribute.
+    """
     return _register("numpy", op_type, since=since, domain=domain)
 
 

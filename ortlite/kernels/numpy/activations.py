@@ -112,6 +112,24 @@ def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
+@kernel("GeGLU")
+@widened
+def gelu_gate(gate: Array, x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
+    return _gated(gelu(gate, approximate=approximate), x)
+
+
+@kernel("SwiGLU")
+@widened
+def swish_gate(gate: Array, x: Array, *, alpha: float = 1.0) -> Array:
+    return _gated(swish(gate, alpha=alpha), x)
+
+
+def _gated(gate: Array, x: Array) -> Array:
+    if gate.shape != x.shape:
+        raise ValueError("the gate and the value must have one shape")
+    return gate * x
+
+
 def _below_peak(x: Array, axis: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
     return x - x.max(axis, keepdims=True, initial=-np.inf)

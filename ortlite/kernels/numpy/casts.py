@@ -57,13 +57,8 @@ def convert(
 
 
 def _parse(strings: Array, dtype: np.dtype[Any]) -> Array:
-    if dtype.kind in "iu":  # through float64, large integers would lose digits
-        numbers = [
-            int(text) if text.lstrip("+-").isdigit() else int(float(text)) for text in strings.flat
-        ]
-        return np.array(numbers, np.uint64 if dtype == np.uint64 else np.int64).reshape(
-            strings.shape
-        )
+    if dtype.kind in "iu" and all(text.lstrip("+-").isdigit() for text in strings.flat):
+        return strings.astype(np.uint64 if dtype == np.uint64 else np.int64)  # keeps every digit
     return strings.astype(np.float64)
 
 

@@ -1,5 +1,8 @@
 """Dense products."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from ortlite.framework.arrays import Array
@@ -20,7 +23,7 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ b
 
 
-@kernel("Gemm")
+@kernel("Gemm", since=29)
 @widened
 def gemm(
     a: Array,
@@ -32,14 +35,22 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("both operands must be matrices")
-    y = matmul(a.T if transA else a, b.T if transB else b)
+    if b.ndim != 2:
+        raise ValueError("B must be a matrix")
+    y = matmul(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
     if alpha != 1:
         y = alpha * y
     if c is not None and beta != 0:
         y = y + np.broadcast_to(c if beta == 1 else beta * c, y.shape)
     return y.astype(a.dtype, copy=False)
+
+
+@kernel("Gemm")
+@functools.wraps(gemm)
+def gemm_1(a: Array, *others: Any, **attributes: Any) -> Array:
+    if a.ndim != 2:
+        raise ValueError("A must be a matrix")
+    return gemm(a, *others, **attributes)
 
 
 @kernel("Einsum")

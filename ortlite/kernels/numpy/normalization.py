@@ -150,8 +150,9 @@ def batch_normalization_7(
 def mean_variance_normalization(
     x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Array:
-    centered = x - _mean(x, tuple(axes))
-    return centered / (np.sqrt(_mean(centered * centered, tuple(axes))) + epsilon)
+    over = tuple(axes or range(x.ndim))
+    centered = x - _mean(x, over)
+    return centered / (np.sqrt(_mean(centered * centered, over)) + epsilon)
 
 
 @kernel("LpNormalization")

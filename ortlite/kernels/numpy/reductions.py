@@ -112,6 +112,12 @@ def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 
     return _running(np.add, x, scalar(axis, "axis"), exclusive, reverse)
 
 
+@kernel("LogCumSumExp")
+@widened
+def log_cumulative_sum_exp(x: Array, *, axis: int = 0) -> Array:
+    return np.logaddexp.accumulate(x, normalize_axis(axis, x.ndim))
+
+
 @kernel("CumProd")
 @widened
 def cumulative_product(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:

@@ -1,0 +1,139 @@
+"""The fused operators that ONNX Runtime's optimiser leaves in transformer encoders."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ortlite.framework.arrays import Array
+from ortlite.kernels.numpy.activations import gelu, swish
+from ortlite.kernels.numpy.attention import attention
+from ortlite.kernels.numpy.common import widened
+from ortlite.kernels.numpy.indexing import gather
+from ortlite.kernels.numpy.linear_algebra import matmul
+from ortlite.kernels.numpy.normalization import layer_normalization
+from ortlite.kernels.registry import kernel
+
+DOMAIN = "com.microsoft"
+
+
+def _biased(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + bias
+
+
+@kernel("Gelu", domain=DOMAIN)
+@kernel("BiasGelu", domain=DOMAIN)
+@widened
+def bias_gelu(x: Array, bias: Array | None = None) -> Array:
+    return gelu(_biased(x, bias))
+
+
+@kernel("FastGelu", domain=DOMAIN)
+@widened
+def fast_gelu(x: Array, bias: Array | None = None) -> Array:
+    return gelu(_biased(x, bias), approximate="tanh")
+
+
+@kernel("QuickGelu", domain=DOMAIN)
+def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
+    return swish(x, alpha=alpha)
+
+
+@kernel("FusedMatMul", domain=DOMAIN)
+@widened
+def fused_matmul(
+    a: Array,
+    b: Array,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Array:
+    def arranged(x: Array, transposes: int, batch_is_inside: int) -> Array:
+        x = np.moveaxis(x, 0, -2) if batch_is_inside else x
+        return x.swapaxes(-1, -2) if transposes and x.ndim > 1 else x
+
+    return alpha * matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
+
+
+@kernel("SkipLayerNormalization", domain=DOMAIN)
+def skip_layer_normalization(
+    x: Array,
+    skip: Array,
+    scale: Array,
+    shift: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Array, ...]:
+    total = _biased(x + skip, bias)
+    return *layer_normalization(total, scale, shift, epsilon=epsilon), total
+
+
+@kernel("EmbedLayerNormalization", domain=DOMAIN)
+def embed_layer_normalization(
+    tokens: Array,
+    segments: Array | None,
+    token_table: Array,
+    position_table: Array,
+    segment_table: Array | None,
+    scale: Array,
+    shift: Array,
+    mask: Array | None = None,
+    positions: Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Array, Array, Array]:
+    positions = np.arange(tokens.shape[1]) if positions is None else positions
+    total = gather(token_table, tokens) + gather(position_table, positions)
+    if segments is not None and segment_table is not None:
+        total += gather(segment_table, segments)
+    lengths = np.zeros(len(tokens)) if mask is None else (mask == 1).sum(1)
+    y, _, _ = layer_normalization(total, scale, shift, epsilon=epsilon)
+    return y, lengths.astype(np.int32), total
+
+
+@kernel("Attention", domain=DOMAIN)
+@widened
+def projected_attention(
+    x: Array,
+    weights: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    past: Array | None = None,
+    attention_bias: Array | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    unidirectional: int = 0,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
+    output_count: int,
+) -> tuple[Array, ...]:
+    cuts = np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3
+    query, key, value = np.split(_biased(matmul(x, weights), bias), cuts, -1)
+    if mask is not None:
+        keys = np.arange(x.shape[1] + (0 if past is None else past.shape[3]))
+        if mask.shape == (len(x),):  # a length for each sequence
+            mask = keys < mask[:, None]
+        if mask.ndim not in (2, 3) or mask.shape[-1] != len(keys):
+            raise ValueError("the mask must hold lengths, or be [batch, (queries,) keys]")
+        penalty = np.where(mask, 0, mask_filter_value).reshape(len(x), 1, -1, len(keys))
+        attention_bias = _biased(penalty, attention_bias)
+    y, present_key, present_value, _ = attention(
+        query,
+        key,
+        value,
+        attention_bias,
+        *(() if past is None else past),
+        q_num_heads=num_heads,
+        kv_num_heads=num_heads,
+        scale=scale or None,
+        is_causal=unidirectional,
+    )
+    return (y, np.stack([present_key, present_value])) if output_count > 1 else (y,)
