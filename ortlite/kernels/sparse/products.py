@@ -1,0 +1,167 @@
+"""Matrix products in which either side, or both, may be sparse."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.status import invalid_argument
+from ortlite.kernels.registry import sparse_kernel
+from ortlite.kernels.sparse.entries import (
+    Operand,
+    combine,
+    dense,
+    dense_or_sparse,
+    is_better_dense,
+    reshaped,
+    transposed,
+)
+from ortlite.sparse.host import as_csr, from_linear_entries, linear_entries, with_values
+
+# From this width of the dense side, transposing the sparse one pays for the faster kernel.
+WORTH_TRANSPOSING = 64
+
+
+def product(
+    a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool = False
+) -> Operand:
+    """`op(a) @ op(b)` of two matrices. Only two sparse ones may give a sparse result."""
+    if a.ndim != 2 or b.ndim != 2:
+        raise invalid_argument(f"the operands must be matrices, not {a.shape} and {b.shape}")
+    if a.dtype != b.dtype or a.dtype.kind in "Ob":
+        raise invalid_argument(f"the operands need one numeric type, not {a.dtype} and {b.dtype}")
+    rows, inner = a.shape[::-1] if transpose_a else a.shape
+    depth, columns = b.shape[::-1] if transpose_b else b.shape
+    if inner != depth:
+        raise invalid_argument(
+            f"the inner dimensions differ: a {rows}×{inner} matrix cannot multiply"
+            f" a {depth}×{columns} one"
+        )
+    if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
+        return _sparse_times_sparse(a, transpose_a, b, transpose_b)
+    check_allocation((rows, columns), a.dtype, "the product")
+    if isinstance(a, SparseTensor):
+        return _sparse_times_dense(a, transpose_a, dense(b).T if transpose_b else dense(b))
+    if isinstance(b, SparseTensor):
+        return _sparse_times_dense(b, not transpose_b, a if transpose_a else a.T).T
+    return np.matmul(a.T if transpose_a else a, b.T if transpose_b else b)
+
+
+def _working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrow floating-point types are summed in float32."""
+    return dtype if dtype.kind in "iu" or dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def _widened_csr(x: SparseTensor) -> SparseTensor:
+    csr, dtype = as_csr(x), _working_type(x.dtype)
+    return csr if dtype == x.dtype else with_values(csr, csr.values.numpy().astype(dtype))
+
+
+def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
+    matrix = _widened_csr(x).to_scipy()
+    return matrix.T if transpose else matrix
+
+
+def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
+    wide = b.astype(_working_type(b.dtype), copy=False)
+    if wide.dtype != np.float32 or (transpose and b.shape[1] < WORTH_TRANSPOSING):
+        result: Array = _to_scipy(a, transpose) @ wide
+    else:
+        from ortlite.kernels.cpu.csr import csr_times_dense
+
+        result = csr_times_dense(_widened_csr(transposed(a) if transpose else a), wide)
+    return result.astype(b.dtype, copy=False)
+
+
+def _sparse_times_sparse(
+    a: SparseTensor, transpose_a: bool, b: SparseTensor, transpose_b: bool
+) -> Operand:
+    matrix = _to_scipy(a, transpose_a) @ _to_scipy(b, transpose_b)
+    if is_better_dense(matrix.shape, matrix.nnz):
+        check_allocation(matrix.shape, matrix.dtype, "the product")
+        return np.ascontiguousarray(matrix.toarray(), a.dtype)
+    result = SparseTensor.from_scipy(matrix)
+    return with_values(result, result.values.numpy().astype(a.dtype, copy=False))
+
+
+@sparse_kernel("MatMul")
+def matmul(a: Operand, b: Operand) -> Operand:
+    if a.ndim == 0 or b.ndim == 0:
+        raise invalid_argument("a scalar cannot be an operand of a matrix product")
+    rows = a.shape[-2:-1]
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if b.ndim == 1:
+        b = reshaped(b, (*b.shape, 1))
+    if b.ndim == 2:
+        result = product(reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b)
+    else:
+        result = _batched_product(reshaped(a, (1, *a.shape)) if a.ndim == 1 else a, b, batch)
+    return reshaped(result, (*batch, *rows, *columns))
+
+
+def _batched_product(a: Operand, b: Operand, batch: Shape) -> Array:
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    check_allocation(shape, a.dtype, "the product")
+    result = np.empty(shape, a.dtype)
+    lefts, rights = (np.broadcast_to(_matrices(x), batch) for x in (a, b))
+    for index in np.ndindex(batch):
+        result[index] = dense(product(lefts[index], rights[index]))
+    return result
+
+
+def _matrices(x: Operand) -> Array:
+    """The matrices of a stack, as objects in an array of the stack's shape."""
+    matrices = np.empty(x.shape[:-2], object)
+    if not isinstance(x, SparseTensor):
+        for index in np.ndindex(matrices.shape):
+            matrices[index] = x[index]
+        return matrices
+    positions, values = linear_entries(x)
+    size = math.prod(x.shape[-2:])
+    for number, index in enumerate(np.ndindex(matrices.shape)):
+        part = slice(*positions.searchsorted([number * size, (number + 1) * size]))
+        matrix = from_linear_entries(positions[part] - number * size, values[part], x.shape[-2:])
+        matrices[index] = as_csr(matrix)
+    return matrices
+
+
+def _scaled(x: Operand, factor: float) -> Operand:
+    if factor == 1:
+        return x
+    # A whole factor keeps 64-bit integers exact.
+    scalar = np.asarray(int(factor) if x.dtype.kind in "iu" and factor % 1 == 0 else factor)
+    if x.dtype.kind not in "iu" or scalar.dtype.kind == "i":
+        scalar = scalar.astype(_working_type(x.dtype))
+    return combine(lambda values, by: (values * by).astype(x.dtype, copy=False), x, scalar)
+
+
+@sparse_kernel("Gemm", since=7)
+def gemm(
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Operand:
+    result = _scaled(product(a, b, bool(transA), bool(transB)), alpha)
+    if c is None or beta == 0:
+        return result
+    if np.broadcast_shapes(result.shape, c.shape) != result.shape:
+        raise invalid_argument(f"C is {c.shape}, which does not broadcast to {result.shape}")
+    return combine(np.add, result, _scaled(c, beta))
+
+
+@dense_or_sparse("SparseToDenseMatMul", domain="com.microsoft")
+def sparse_to_dense_matmul(
+    a: Operand, b: Operand, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Array:
+    return dense(gemm(a, b, alpha=alpha, transA=transA, transB=transB))
