@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 from ortlite.graph.ir import Graph
+from ortlite.optimizer.batch_normalization import expand_batch_normalization
 from ortlite.optimizer.cleanup import clean_up
+from ortlite.optimizer.convolution_scales import fold_convolution_scales
+from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.densify import densify_constants
+from ortlite.optimizer.placement import place_on_device
 from ortlite.optimizer.settings import Settings
+from ortlite.optimizer.window_padding import fold_window_padding
 
 
 def optimize(graph: Graph, settings: Settings) -> None:
     """Rewrite one level of a graph in place. A subgraph has its turn when it is planned."""
     if not settings.sparse_kernels:
         densify_constants(graph)
-    if not settings.optimize:
-        return
+    if settings.optimize:
+        _simplify(graph)
+    if settings.device != "cpu":
+        place_on_device(graph, settings.device)
+
+
+def _simplify(graph: Graph) -> None:
+    """The rewrites that suit every device."""
     clean_up(graph)
+    expand_batch_normalization(graph)
+    fold_convolution_scales(graph)
+    fold_window_padding(graph)
+    remove_dead_code(graph)

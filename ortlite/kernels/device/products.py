@@ -1,0 +1,144 @@
+"""MatMul and Gemm, dense or with one sparse operand on either side."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ortlite.devices.driver import GROUP_SIZE
+from ortlite.framework.arrays import Shape
+from ortlite.framework.status import invalid_argument
+from ortlite.framework.tensor import Tensor
+from ortlite.kernels.device.launch import WARP, WARPS, Source, divide_up, empty, launch
+from ortlite.kernels.device.layout import (
+    broadcast_shape,
+    broadcast_strides,
+    pad,
+    transpose,
+    walk,
+)
+from ortlite.kernels.device.sparse_matrix import SparseMatrix, to_dense
+
+DENSE_TILE = 64
+_MOST_VECTOR_COLUMNS = 4  # so few cannot fill a warp with columns, so its lanes take entries
+
+# A sparse operand has a row for each of the result's rows (on the left) or columns (on the right).
+Factor: TypeAlias = Tensor | SparseMatrix
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The rest of `alpha * product + beta * c`. `c` broadcasts to a matrix of the result."""
+
+    alpha: float = 1
+    beta: float = 0
+    c: Tensor | None = None
+
+    def strides(self, rows: int, columns: int) -> Shape:
+        return (0, 0) if self.c is None else broadcast_strides(self.c.shape, (rows, columns))
+
+
+_UNSCALED = Scaling()
+
+
+def matmul(a: Factor, b: Factor) -> Tensor:
+    """As `np.matmul`."""
+    if not a.shape or not b.shape:
+        raise invalid_argument("MatMul takes no scalars")
+    if isinstance(b, SparseMatrix) and isinstance(a, Tensor):  # all of a's rows in one product
+        y = multiply(a.reshape((math.prod(a.shape[:-1]), a.shape[-1])), b)
+        return y.reshape((*a.shape[:-1], b.shape[0]))
+    if isinstance(a, Tensor) and a.ndim == 1:
+        y = matmul(a.reshape((1, a.size)), b)
+        return y.reshape(y.shape[:-2] + y.shape[-1:] if len(b.shape) > 1 else ())
+    if isinstance(b, Tensor) and b.ndim == 1:
+        y = multiply(a, b.reshape((b.size, 1)))
+        return y.reshape(y.shape[:-1])
+    if isinstance(a, Tensor) and len(b.shape) == 2:
+        y = multiply(a.reshape((math.prod(a.shape[:-1]), a.shape[-1])), b)
+        return y.reshape((*a.shape[:-1], y.shape[-1]))
+    return multiply(a, b)
+
+
+def multiply(
+    a: Factor,
+    b: Factor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    scaling: Scaling = _UNSCALED,
+) -> Tensor:
+    """The product of matrices, or batches of them. Only a dense operand can be transposed."""
+    if isinstance(b, SparseMatrix):
+        if isinstance(a, Tensor):
+            return _sparse_product(b, a, not transpose_a, True, scaling)
+        if math.prod(a.shape) < math.prod(b.shape):
+            return multiply(to_dense(a), b, scaling=scaling)
+        return multiply(a, to_dense(b), transpose_b=True, scaling=scaling)
+    if isinstance(a, SparseMatrix):
+        return _sparse_product(a, b, transpose_b, False, scaling)
+    return _dense_product(a, b, transpose_a, transpose_b, scaling)
+
+
+def _matrix(shape: Shape, transposed: bool) -> tuple[Shape, Shape]:
+    """The rows and columns of the last two axes as they are multiplied, and their strides."""
+    sizes, strides = shape[-2:], (shape[-1], 1)
+    return (sizes[::-1], strides[::-1]) if transposed else (sizes, strides)
+
+
+def _check_depth(left: int, right: int) -> None:
+    if left != right:
+        raise invalid_argument(f"the inner dimensions differ: {left} and {right}")
+
+
+def _dense_product(
+    a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, scaling: Scaling
+) -> Tensor:
+    (rows, depth), a_strides = _matrix(a.shape, transpose_a)
+    (b_depth, columns), b_strides = _matrix(b.shape, transpose_b)
+    _check_depth(depth, b_depth)
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    y = empty((*batch, rows, columns), a.dtype, a.device)
+    batches = walk(
+        batch,
+        broadcast_strides(a.shape[:-2], batch, rows * depth),
+        broadcast_strides(b.shape[:-2], batch, depth * columns),
+    )
+    strides = *a_strides, *b_strides, *scaling.strides(rows, columns)
+    factors = map(a.dtype.type, (scaling.alpha, scaling.beta))
+    groups = math.prod(batch) * divide_up(rows, DENSE_TILE) * divide_up(columns, DENSE_TILE)
+    arguments = a, b, scaling.c, y, rows, columns, depth, *batches, *strides, *factors
+    launch(a.device, Source("dense.c", a.dtype), "dense_product", groups, *arguments)
+    return y
+
+
+def _sparse_product(
+    matrix: SparseMatrix, x: Tensor, transpose_x: bool, transpose_y: bool, scaling: Scaling
+) -> Tensor:
+    """y = matrix @ x, where either dense side may be stored as its transpose."""
+    rows = matrix.shape[0]
+    (depth, columns), x_strides = _matrix(x.shape, transpose_x)
+    _check_depth(*((depth, matrix.shape[1]) if transpose_y else (matrix.shape[1], depth)))
+    stored = (columns, rows) if transpose_y else (rows, columns)
+    y = empty((*x.shape[:-2], *stored), x.dtype, x.device)
+    y_strides = _matrix(stored, transpose_y)[1]
+    c_strides = scaling.strides(*stored)[:: -1 if transpose_y else 1]
+    batch = math.prod(x.shape[:-2])
+
+    if columns <= _MOST_VECTOR_COLUMNS:
+        name, layout = "sparse_vector_product", x_strides
+        groups = batch * columns * divide_up(rows, WARPS)
+    else:
+        quads = divide_up(columns, 4)
+        x = x.reshape((batch, *x.shape[-2:]))
+        padded = (batch, depth, 4 * quads)
+        x = transpose(x, 4 * quads) if transpose_x else pad(x, (0, 1, 2), (0, 0, 0), padded)
+        lanes = min(WARP, 1 << (quads - 1).bit_length())
+        name, layout = "sparse_product", (quads, lanes)
+        height = GROUP_SIZE // lanes * matrix.rows_per_thread
+        groups = batch * divide_up(rows, height) * divide_up(quads, lanes)
+    factors = map(x.dtype.type, (scaling.alpha, scaling.beta))
+    geometry = rows, columns, depth, *layout, *y_strides, *c_strides
+    arguments = *matrix.parts, x, scaling.c, y, *geometry, *factors
+    launch(x.device, matrix.source, name, groups, *arguments)
+    return y

@@ -1,0 +1,102 @@
+// All that differs between OpenCL C and CUDA C. Every kernel is written in what remains.
+//
+// A launch is a row of groups, each of GROUP_SIZE threads. The host defines GROUP_SIZE, and
+// ELEMENT, the type of the values. Offsets are ints: the host refuses larger tensors.
+
+#define WARP 32
+#define WARPS (GROUP_SIZE / WARP)
+
+#ifdef __OPENCL_VERSION__
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+typedef long int64;
+
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
+#define FUNCTION static inline
+#define GLOBAL __global
+#define LOCAL __local   // of a pointer into a SHARED array
+#define SHARED __local  // of an array that a group's threads share
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define THREAD ((int)get_local_id(0))
+#define GROUP ((int)get_group_id(0))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define ATOMIC_ADD atomic_add
+
+#define BUFFER(name) __global char* name##_block, long name##_offset
+#define ADDRESS(name) (name##_block + name##_offset)
+
+// Gives each thread of a warp `combine` over the values of all 32. The whole group must get here.
+#define WARP_REDUCE(value, combine, scratch)                           \
+    scratch[THREAD] = value;                                           \
+    BARRIER();                                                         \
+    for (int step = 1; step < 8; step++)                               \
+        value = combine(value, scratch[THREAD ^ step]);                \
+    BARRIER();                                                         \
+    scratch[THREAD] = value;                                           \
+    BARRIER();                                                         \
+    value = scratch[THREAD & -WARP];                                   \
+    for (int step = 8; step < WARP; step += 8)                         \
+        value = combine(value, scratch[(THREAD & -WARP) + step]);      \
+    BARRIER()
+#define WARP_SCRATCH(name) SHARED ELEMENT name[GROUP_SIZE]
+
+#else
+
+typedef long long int64;
+
+#define KERNEL extern "C" __global__ __launch_bounds__(GROUP_SIZE) void
+#define FUNCTION static __device__ __forceinline__
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+#define ALIGNED(bytes) __align__(bytes)
+#define THREAD ((int)threadIdx.x)
+#define GROUP ((int)blockIdx.x)
+#define BARRIER() __syncthreads()
+#define ATOMIC_ADD atomicAdd
+
+#define BUFFER(name) char* __restrict__ name##_block
+#define ADDRESS(name) name##_block
+
+#define WARP_REDUCE(value, combine, scratch)         \
+    for (int step = WARP / 2; step > 0; step /= 2)   \
+        value = combine(value, __shfl_xor_sync(0xffffffffu, value, step))
+#define WARP_SCRATCH(name)
+
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#endif
+
+#endif
+
+// A kernel declares a parameter with BUFFER, and gives it a type with one of these.
+#define INPUT(type, name) GLOBAL const type* name = (GLOBAL const type*)ADDRESS(name)
+#define OUTPUT(type, name) GLOBAL type* name = (GLOBAL type*)ADDRESS(name)
+
+#define UNROLL _Pragma("unroll")
+#define LANE (THREAD % WARP)
+#define GLOBAL_THREAD (GROUP * GROUP_SIZE + THREAD)
+#define GLOBAL_WARP (GROUP * WARPS + THREAD / WARP)
+#define DIVIDE_UP(count, size) (((count) + (size) - 1) / (size))
+#define SUM(a, b) ((a) + (b))
+
+// Four neighbours, which move in one 128-bit instruction.
+typedef struct ALIGNED(16) { ELEMENT at[4]; } Quad;
+
+// Sizes or strides, fastest axis first. Unused axes have size 1.
+#define MAX_RANK 8
+typedef struct { int at[MAX_RANK]; } Axes;
+
+// Where element number `index` of a row-major walk over `sizes` lies.
+FUNCTION int locate(int index, Axes sizes, Axes strides) {
+    int offset = 0;
+    UNROLL for (int axis = 0; axis < MAX_RANK; axis++) {
+        if (index == 0) break;
+        offset += index % sizes.at[axis] * strides.at[axis];
+        index /= sizes.at[axis];
+    }
+    return offset;
+}

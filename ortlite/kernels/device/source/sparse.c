@@ -1,0 +1,162 @@
+// Kernels with one sparse operand, in BSR with blocks of BLOCK_ROWS x BLOCK_COLUMNS. CSR is 1 x 1.
+//
+// The host also defines ROWS, a divisor of BLOCK_ROWS: how many rows a thread computes, and so
+// how often it uses each load of the dense operand. PADDED says that the matrix is CSR and that
+// the length of every row is a multiple of WARP.
+
+#define MATRIX_BUFFERS BUFFER(values), BUFFER(indices), BUFFER(indptr)
+#define MATRIX_INPUTS       \
+    INPUT(ELEMENT, values); \
+    INPUT(int, indices);    \
+    INPUT(int, indptr)
+
+// The blocks that cross a row. A row past the last has none.
+#define FIRST_BLOCK(row) (row < rows ? indptr[row / BLOCK_ROWS] : 0)
+#define STOP_BLOCK(row) (row < rows ? indptr[row / BLOCK_ROWS + 1] : 0)
+#define VALUE(block, row, j) values[(block * BLOCK_ROWS + (row) % BLOCK_ROWS) * BLOCK_COLUMNS + j]
+#define COLUMN(block, j) (indices[block] * BLOCK_COLUMNS + j)
+
+#define FOR_LANES_OF(row, entry)                                       \
+    for (int entry = FIRST_BLOCK(row) * BLOCK_COLUMNS + LANE,          \
+             stop = STOP_BLOCK(row) * BLOCK_COLUMNS; entry < stop; entry += WARP)
+#define FOR(index, count) UNROLL for (int index = 0; index < count; index++)
+#define UNROLL_4 _Pragma("unroll 4")
+
+typedef struct ALIGNED(16) { int at[4]; } IndexQuad;
+
+// y = alpha S x + beta c for each matrix x of a batch. c is not read if beta is 0.
+//
+// x has `depth` lines of `quads` Quads. `lanes` neighbouring threads share a row of S, so its
+// entries are broadcast loads, and each takes one Quad of the line that an entry selects. Results
+// leave through shared memory, so that stores are coalesced whichever way y lies.
+KERNEL sparse_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), int rows, int columns,
+                      int depth, int quads, int lanes, int y_row_stride, int y_column_stride,
+                      int c_row_stride, int c_column_stride, ELEMENT alpha, ELEMENT beta) {
+    MATRIX_INPUTS;
+    INPUT(Quad, x);
+    INPUT(ELEMENT, c);
+    OUTPUT(ELEMENT, y);
+    SHARED ELEMENT tile[GROUP_SIZE * ROWS * 5];
+    int height = GROUP_SIZE / lanes * ROWS, width = lanes * 4, pitch = width + 1;
+    // Consecutive groups read the same columns of x, which so stay in the cache.
+    int down = DIVIDE_UP(rows, height), across = DIVIDE_UP(quads, lanes);
+    int top = GROUP % down * height, left = GROUP / down % across * width;
+    int batch = GROUP / down / across;
+    int tile_row = THREAD / lanes * ROWS, lane = THREAD % lanes, row = top + tile_row;
+    x += batch * depth * quads + min(left / 4 + lane, quads - 1);
+
+    Quad total[ROWS];
+    FOR(i, ROWS) FOR(k, 4) total[i].at[k] = 0;
+    int first = FIRST_BLOCK(row), stop = STOP_BLOCK(row);
+#if PADDED
+    // Rows are aligned and have no tail, so entries are loaded four at a time as well.
+    for (int entry = first; entry < stop; entry += 4) {
+        Quad weights = *(GLOBAL const Quad*)(values + entry);
+        IndexQuad lines = *(GLOBAL const IndexQuad*)(indices + entry);
+        FOR(j, 4) {
+            if (weights.at[j] == 0) continue;  // padding must not turn an inf in line 0 into NaN
+            Quad line = x[lines.at[j] * quads];
+            FOR(k, 4) total[0].at[k] += weights.at[j] * line.at[k];
+        }
+    }
+#else
+    UNROLL_4 for (int block = first; block < stop; block++) {
+        for (int j = 0; j < BLOCK_COLUMNS; j++) {
+            Quad line = x[COLUMN(block, j) * quads];
+            FOR(i, ROWS) {
+                ELEMENT weight = VALUE(block, row + i, j);
+                FOR(k, 4) total[i].at[k] += weight * line.at[k];
+            }
+        }
+    }
+#endif
+    FOR(i, ROWS) FOR(k, 4) tile[(tile_row + i) * pitch + lane * 4 + k] = total[i].at[k];
+    BARRIER();
+
+    y += batch * rows * columns;
+    for (int item = THREAD; item < height * width; item += GROUP_SIZE) {
+        int i = y_column_stride == 1 ? item / width : item % height;
+        int j = y_column_stride == 1 ? item % width : item / height;
+        if (top + i >= rows || left + j >= columns) continue;
+        ELEMENT value = alpha * tile[i * pitch + j];
+        if (beta != 0) value += beta * c[(top + i) * c_row_stride + (left + j) * c_column_stride];
+        y[(top + i) * y_row_stride + (left + j) * y_column_stride] = value;
+    }
+}
+
+// The same for a few columns, and x as it lies: a warp takes one result, with its lanes across
+// the entries of the row.
+KERNEL sparse_vector_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), int rows, int columns,
+                             int depth, int x_depth_stride, int x_column_stride, int y_row_stride,
+                             int y_column_stride, int c_row_stride, int c_column_stride,
+                             ELEMENT alpha, ELEMENT beta) {
+    MATRIX_INPUTS;
+    INPUT(ELEMENT, x);
+    INPUT(ELEMENT, c);
+    OUTPUT(ELEMENT, y);
+    WARP_SCRATCH(scratch);
+    int down = DIVIDE_UP(rows, WARPS), column = GROUP % columns, batch = GROUP / columns / down;
+    int row = GROUP / columns % down * WARPS + THREAD / WARP;
+    x += batch * depth * columns + column * x_column_stride;
+
+    ELEMENT total = 0;
+    FOR_LANES_OF(row, entry) {
+        int block = entry / BLOCK_COLUMNS, j = entry % BLOCK_COLUMNS;
+        ELEMENT weight = VALUE(block, row, j);
+        if (!PADDED || weight != 0) total += weight * x[COLUMN(block, j) * x_depth_stride];
+    }
+    WARP_REDUCE(total, SUM, scratch);
+    if (LANE == 0 && row < rows) {
+        total *= alpha;
+        if (beta != 0) total += beta * c[row * c_row_stride + column * c_column_stride];
+        y[batch * rows * columns + row * y_row_stride + column * y_column_stride] = total;
+    }
+}
+
+// y += S: a warp a row. Only padding, which is 0, shares its place with another entry.
+KERNEL sparse_add(MATRIX_BUFFERS, BUFFER(y), int rows, int columns) {
+    MATRIX_INPUTS;
+    OUTPUT(ELEMENT, y);
+    int row = GLOBAL_WARP;
+    FOR_LANES_OF(row, entry) {
+        int block = entry / BLOCK_COLUMNS, j = entry % BLOCK_COLUMNS;
+        ELEMENT value = VALUE(block, row, j);
+        if (value != 0) y[row * columns + COLUMN(block, j)] += value;
+    }
+}
+
+// A row of S is an output channel, and a column is a tap, which lies at taps[column] in a window.
+// A warp takes one channel at 4 * WARP positions, so that each of its loads is coalesced.
+KERNEL sparse_convolution(MATRIX_BUFFERS, int rows, BUFFER(x), BUFFER(taps), BUFFER(bias),
+                          BUFFER(y), int rows_per_group, int positions, Axes sizes, Axes x_strides,
+                          Axes y_strides, int x_group_stride, int y_channel_stride, int has_bias) {
+    MATRIX_INPUTS;
+    INPUT(ELEMENT, x);
+    INPUT(int, taps);
+    INPUT(ELEMENT, bias);
+    OUTPUT(ELEMENT, y);
+    int down = DIVIDE_UP(rows, WARPS);
+    int row = GROUP % down * WARPS + THREAD / WARP, position = GROUP / down * 4 * WARP + LANE;
+    if (row >= rows) return;
+    x += row / rows_per_group * x_group_stride;
+
+    int windows[4];
+    ELEMENT total[4];
+    FOR(k, 4) {
+        windows[k] = locate(min(position + k * WARP, positions - 1), sizes, x_strides);
+        total[k] = has_bias ? bias[row] : 0;
+    }
+    int stop = STOP_BLOCK(row);
+    UNROLL_4 for (int block = FIRST_BLOCK(row); block < stop; block++) {
+        for (int j = 0; j < BLOCK_COLUMNS; j++) {
+            ELEMENT weight = VALUE(block, row, j);
+            int tap = taps[COLUMN(block, j)];
+            FOR(k, 4) total[k] += weight * x[windows[k] + tap];
+        }
+    }
+    y += row * y_channel_stride;
+    FOR(k, 4) {
+        if (position + k * WARP < positions)
+            y[locate(position + k * WARP, sizes, y_strides)] = total[k];
+    }
+}

@@ -1,0 +1,148 @@
+"""A sparse matrix as the device kernels read it, and the choice of its format."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.device import Device
+from ortlite.framework.element_types import DType
+from ortlite.framework.sparse_indices import to_coordinates, to_positions
+from ortlite.framework.sparse_tensor import SparseTensor, parts_of
+from ortlite.framework.tensor import Tensor
+from ortlite.kernels.device.launch import (
+    INT32,
+    WARP,
+    WARPS,
+    Source,
+    check_size,
+    divide_up,
+    empty,
+    launch,
+)
+from ortlite.kernels.device.layout import zeros
+from ortlite.sparse.everyday import to_device
+from ortlite.sparse.host import as_bsr, as_csr, from_linear_entries, linear_entries
+from ortlite.sparse.padding import pad_rows
+
+# Blocks let a thread use each load for four rows, and padding lets it load four entries at once.
+# Either is taken if it stores at most this many values for each non-zero.
+_BLOCK_SHAPES = ((4, 4), (4, 1))
+_MOST_BLOCK_FILL = 1.5
+_MOST_PADDING = 1.125
+
+
+@dataclass(frozen=True)
+class SparseMatrix:
+    """CSR or BSR in device memory, with int32 indices that are known to be in range."""
+
+    shape: Shape  # a convolution's weight keeps its axes; all but the first make the columns
+    values: Tensor
+    indices: Tensor
+    indptr: Tensor
+    padded: bool = False  # CSR whose rows are filled to a multiple of WARP with 0 at column 0
+
+    @staticmethod
+    def of(tensor: SparseTensor, device: Device) -> SparseMatrix:
+        """A CSR or BSR tensor in its own format, and in its own memory if that is on `device`."""
+        check_size(max(*tensor.shape, tensor.nnz))
+        values, indices, indptr = parts_of(to_device(tensor, device))
+        return SparseMatrix(tensor.shape, values, indices, indptr)
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.values, self.indices, self.indptr
+
+    @property
+    def block_shape(self) -> Shape:
+        return self.values.shape[1:] or (1, 1)
+
+    @property
+    def rows_per_thread(self) -> int:
+        return math.gcd(self.block_shape[0], 16 // self.values.dtype.itemsize)
+
+    @property
+    def source(self) -> Source:
+        return sparse_source(self.values.dtype, self.block_shape, self.rows_per_thread, self.padded)
+
+    def __str__(self) -> str:
+        if self.values.ndim == 3:
+            return "BSR with {}x{} blocks".format(*self.block_shape)
+        return "CSR with rows padded for warps" if self.padded else "CSR"
+
+
+def sparse_source(dtype: DType, block_shape: Shape, rows_per_thread: int, padded: bool) -> Source:
+    names = "BLOCK_ROWS", "BLOCK_COLUMNS", "ROWS", "PADDED"
+    values = *block_shape, rows_per_thread, int(padded)
+    return Source("sparse.c", dtype, tuple(zip(names, values, strict=True)))
+
+
+def as_rows(weight: Array | SparseTensor, order: Shape) -> SparseTensor:
+    """Host CSR of the weight with its axes in this order: the first makes the rows."""
+    shape = tuple(weight.shape[axis] for axis in order)
+    positions, values = linear_entries(weight)
+    if order != tuple(sorted(order)):
+        positions = to_positions(to_coordinates(positions, weight.shape)[:, order], shape)
+        ranking = np.argsort(positions)
+        positions, values = positions[ranking], values[ranking]
+    return as_csr(from_linear_entries(positions, values, (shape[0], math.prod(shape[1:]))))
+
+
+def pack(csr: SparseTensor, device: Device) -> SparseMatrix:
+    """Upload a host matrix in the format that suits its pattern, for products."""
+    rows, columns = csr.shape
+    check_size(max(rows, columns, csr.nnz))
+    for height, width in _BLOCK_SHAPES if csr.nnz else ():
+        if rows % height == 0 and columns % width == 0:
+            stored = _count_blocks(csr, height, width) * height * width
+            if stored <= _MOST_BLOCK_FILL * csr.nnz:
+                return SparseMatrix.of(as_bsr(csr, (height, width)), device)
+    padding = (-np.diff(csr.indptr.numpy()) % WARP).sum()
+    if 0 < csr.nnz + padding <= _MOST_PADDING * csr.nnz:
+        return pad_for_warps(csr, device)
+    return SparseMatrix.of(csr, device)
+
+
+def pad_for_warps(csr: SparseTensor, device: Device) -> SparseMatrix:
+    """Upload a matrix with each row padded to a multiple of WARP entries."""
+    parts = pad_rows(csr)
+    check_size(max(*csr.shape, len(parts[0])))
+    values, indices, indptr = (to_device(part, device) for part in parts)
+    return SparseMatrix(csr.shape, values, indices, indptr, padded=True)
+
+
+def add_into(dense: Tensor, matrix: SparseMatrix) -> Tensor:
+    """Add `matrix` to `dense`, of the same shape, in place."""
+    rows, columns = matrix.shape
+    arguments = *matrix.parts, dense, rows, columns
+    launch(dense.device, matrix.source, "sparse_add", divide_up(rows, WARPS), *arguments)
+    return dense
+
+
+def to_dense(matrix: SparseMatrix) -> Tensor:
+    return add_into(zeros(matrix.shape, matrix.values.dtype, matrix.values.device), matrix)
+
+
+def transpose_csr(matrix: SparseMatrix) -> SparseMatrix:
+    """The transpose of plain CSR, with sorted rows."""
+    (rows, columns), (values, indices, _) = matrix.shape, matrix.parts
+    device, entries, groups = values.device, values.size, divide_up(values.size)
+    source = Source("sparse_transpose.c", values.dtype)
+    starts = zeros((columns + 1,), INT32, device)
+    slots, listed, new_indices = (empty((entries,), INT32, device) for _ in range(3))
+    new_values = empty((entries,), values.dtype, device)
+    launch(device, source, "count_columns", groups, indices, starts, slots, entries)
+    launch(device, source, "accumulate", 1, starts, starts.size)
+    launch(device, source, "list_entries", groups, indices, slots, starts, listed, entries)
+    arguments = *matrix.parts, starts, listed, new_values, new_indices, rows, entries
+    launch(device, source, "place_entries", groups, *arguments)
+    return SparseMatrix((columns, rows), new_values, new_indices, starts)
+
+
+def _count_blocks(csr: SparseTensor, height: int, width: int) -> int:
+    rows, columns = np.divmod(linear_entries(csr)[0], csr.shape[1])
+    blocks = np.sort(rows // height * csr.shape[1] + columns // width)
+    return 1 + int(np.count_nonzero(np.diff(blocks)))

@@ -1,0 +1,238 @@
+"""The steps of nodes that are placed on a device, and of the copies at its border."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortlite.allocators import get_allocator
+from ortlite.devices.discovery import get_driver
+from ortlite.framework.device import CPU, Device
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.status import Error, StatusCode
+from ortlite.framework.tensor import Tensor
+from ortlite.graph.ir import Constant, Graph, Node
+from ortlite.kernels.device.launch import clone
+from ortlite.kernels.device.operators import (
+    Operator,
+    find_operator,
+    is_transposed,
+    pack_operand,
+    takes_sparse,
+)
+from ortlite.kernels.device.sparse_matrix import SparseMatrix
+from ortlite.kernels.dispatch import prepare
+from ortlite.optimizer.placement import UPLOAD
+from ortlite.optimizer.settings import Settings
+from ortlite.runtime.explain import ExplainRow, Kind
+from ortlite.runtime.profiler import Profiler
+from ortlite.runtime.step import RunContext, Step, Values
+from ortlite.sparse.everyday import to_device
+from ortlite.sparse.host import densify
+
+# An estimate from the loads that each kernel makes for one multiplication; no GPU has timed it.
+_DENSEST_SPARSE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant in device memory."""
+
+    value: Tensor | SparseMatrix
+    density: float | None
+    reason: str
+
+    @property
+    def nbytes(self) -> int:
+        parts = self.value.parts if isinstance(self.value, SparseMatrix) else (self.value,)
+        return sum(part.nbytes for part in parts)
+
+
+class DeviceSteps:
+    """Makes the steps of one graph. A constant that several of them read goes up once."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._graph = graph
+        self._constants = graph.constants
+        self._settings = settings
+        self._device = Device.parse(settings.device)
+        self._weights: dict[tuple[str, bool | None], Weight] = {}
+
+    def step(self, node: Node) -> Step:
+        operator = find_operator(node)
+        if operator is not None:
+            operands = enumerate(node.inputs[: operator.operands])
+            weights = {i: self._weight(node, i) for i, name in operands if name in self._constants}
+            return KernelStep(node, operator, weights)
+        if node.op_type == UPLOAD:
+            return UploadStep(node)
+        return DownloadStep(node, only_an_output=node.outputs[0] not in self._read)
+
+    @functools.cached_property
+    def _read(self) -> set[str]:
+        return set(self._graph.consumers())
+
+    def _weight(self, node: Node, slot: int) -> Weight:
+        name = node.inputs[slot]
+        constant = self._constants[name]
+        could_be_sparse = takes_sparse(node, slot, constant.ndim)
+        key = name, is_transposed(node, slot) if could_be_sparse else None
+        if key not in self._weights:
+            density = _density(constant)
+            reason = self._why_dense(constant, density) if could_be_sparse else ""
+            value: Tensor | SparseMatrix
+            if could_be_sparse and not reason:
+                value = pack_operand(node, slot, constant, self._device)
+                reason = f"the weight is on the device as {value}"
+            else:
+                value = _dense_on(self._device, constant, node, name)
+                if isinstance(constant, SparseTensor):
+                    reason = f"no sparse device kernel takes {name!r}, so it was made dense"
+            self._weights[key] = Weight(value, density, reason)
+        return self._weights[key]
+
+    def _why_dense(self, constant: Constant, density: float | None) -> str:
+        if not self._settings.sparse_kernels:
+            return "sparse_kernels is 'off'"
+        if isinstance(constant, SparseTensor) or (density or 0) <= _DENSEST_SPARSE:
+            return ""
+        return f"the sparse device kernel takes densities up to {_DENSEST_SPARSE:.0%}"
+
+
+class DeviceStep(Step):
+    def __init__(self, node: Node) -> None:
+        self.inputs = [name for name in node.inputs if name]
+        self.outputs = node.outputs[:1]
+        self._node = node
+        self._device = Device.parse(node.device)
+
+    def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
+        start = time.perf_counter_ns()
+        self.run(values, context)
+        get_driver(self._device).synchronize()  # running only queues the work
+        profiler.record_step(self.explain()[0], start, time.perf_counter_ns())
+
+    def release_memory(self) -> None:
+        get_allocator(self._device).shrink()
+
+    def _row(self, reason: str, kind: Kind = "dense", **weights: Any) -> list[ExplainRow]:
+        node = self._node
+        return [ExplainRow(node.name, node.op_type, kind, node.device, reason=reason, **weights)]
+
+
+class UploadStep(DeviceStep):
+    def run(self, values: Values, context: RunContext) -> None:
+        value = values[self.inputs[0]]
+        # The form in which a sparse value goes up depends on the node that reads it.
+        target = CPU if isinstance(value, SparseTensor) else self._device
+        values[self.outputs[0]] = to_device(value, target)
+
+    def explain(self) -> list[ExplainRow]:
+        return self._row(f"copies {self.inputs[0]!r} to the device, unless it is fed there")
+
+
+class DownloadStep(DeviceStep):
+    def __init__(self, node: Node, *, only_an_output: bool) -> None:
+        super().__init__(node)
+        self._only_an_output = only_an_output
+
+    def run(self, values: Values, context: RunContext) -> None:
+        tensor, name = values[self.inputs[0]], self.outputs[0]
+        if self._only_an_output and name in context.device_outputs:
+            values[name] = clone(tensor)  # it may be a view of a feed, or of another output
+        else:
+            values[name] = to_device(tensor, CPU).numpy()
+
+    def explain(self) -> list[ExplainRow]:
+        reader = "the caller" if self._only_an_output else "a node that runs on the CPU"
+        return self._row(f"copies {self.outputs[0]!r} to the host, for {reader}")
+
+
+class KernelStep(DeviceStep):
+    """`weights` holds the constant operands, by their place among the node's inputs."""
+
+    def __init__(self, node: Node, operator: Operator, weights: dict[int, Weight]) -> None:
+        super().__init__(node)
+        self.inputs = [name for i, name in enumerate(node.inputs) if name and i not in weights]
+        self._operator = operator
+        self._weights = weights
+        self._on_host = prepare(node)  # which also refuses attributes that do not fit
+        self._operand_count = len(node.inputs[: operator.operands])
+        self._was_fed_sparse = False
+
+    def run(self, values: Values, context: RunContext) -> None:
+        inputs = [self._input(slot, name, values) for slot, name in enumerate(self._node.inputs)]
+        if self._operator.run is None:
+            values[self.outputs[0]] = self._run_on_shape(*inputs)
+            return
+        try:
+            values[self.outputs[0]] = self._operator.run(self._node, *inputs)
+        except Error as error:
+            raise self._failure(error.status.code, error, inputs) from error
+        except ValueError as error:
+            raise self._failure(StatusCode.INVALID_ARGUMENT, error, inputs) from error
+
+    def _input(self, slot: int, name: str, values: Values) -> Any:
+        if slot in self._weights:
+            return self._weights[slot].value
+        value = values[name] if name else None
+        if not isinstance(value, SparseTensor):
+            return value
+        if slot >= self._operand_count:
+            return densify(value)
+        if takes_sparse(self._node, slot, value.ndim):
+            self._was_fed_sparse = True
+            return pack_operand(self._node, slot, value, self._device)
+        return _dense_on(self._device, value, self._node, name)
+
+    def _run_on_shape(self, x: Tensor, *rest: Any) -> Any:
+        (result,) = self._on_host(np.broadcast_to(np.float32(0), x.shape), *rest)
+        return result if self._operator.cost == "shape" else x.reshape(result.shape)
+
+    def _failure(self, code: StatusCode, error: Exception, inputs: list[Any]) -> Error:
+        given = []
+        for slot, (name, value) in enumerate(zip(self._node.inputs, inputs, strict=True)):
+            if name:
+                flipped = isinstance(value, SparseMatrix) and is_transposed(self._node, slot)
+                given.append(f"{name!r} {value.shape[:: -1 if flipped else 1]}")
+        return Error(code, f"{self._node}: {error}; given {', '.join(given)}")
+
+    def explain(self) -> list[ExplainRow]:
+        weights = self._weights.values()
+        main = max(weights, key=lambda weight: math.prod(weight.value.shape), default=None)
+        reason = next((weight.reason for weight in weights if weight.reason), "")
+        is_sparse = any(isinstance(weight.value, SparseMatrix) for weight in weights)
+        if self._was_fed_sparse and not is_sparse:
+            is_sparse, reason = True, "a sparse operand goes to the device as it is, in each run"
+        elif self._operator.run is None:
+            reason = "needs only its operand's shape, and moves no data"
+        return self._row(
+            reason or "a device kernel",
+            "sparse" if is_sparse else "dense",
+            weights=tuple(dict.fromkeys(self._node.inputs[slot] for slot in self._weights)),
+            density=main and main.density,
+            weight_bytes=sum(weight.nbytes for weight in weights),
+        )
+
+
+def device_inputs(steps: Sequence[Step]) -> set[str]:
+    """The values that are only ever uploaded, and so may be fed in device memory."""
+    uploaded = {step.inputs[0] for step in steps if isinstance(step, UploadStep)}
+    return uploaded.difference(*(step.inputs for step in steps if not isinstance(step, UploadStep)))
+
+
+def _dense_on(device: Device, value: Constant, node: Node, name: str) -> Tensor:
+    if isinstance(value, SparseTensor):
+        value = densify(value, f"the dense copy of sparse {name!r} that {node} needs")
+    return to_device(value, device)
+
+
+def _density(constant: Constant) -> float | None:
+    stored = constant.values.numpy() if isinstance(constant, SparseTensor) else constant
+    return int(np.count_nonzero(stored)) / constant.size if constant.size else None

@@ -1,0 +1,1 @@
+from tests.support.devices import device  # noqa: F401

@@ -1,0 +1,123 @@
+"""Operands are small integers, so that every result is exact."""
+
+import numpy as np
+import pytest
+
+from ortlite.framework.status import Error
+from ortlite.kernels.device.products import Scaling, matmul, multiply
+from ortlite.kernels.device.sparse_matrix import SparseMatrix, pack, pad_for_warps, to_dense
+from ortlite.sparse.everyday import to_device
+from ortlite.sparse.host import as_bsr, as_csr
+from tests.support.devices import fetch, small_integers
+from tests.support.models import assert_same
+
+FORMATS = {
+    "csr": lambda weight, there: SparseMatrix.of(as_csr(weight), there),
+    "padded": lambda weight, there: pad_for_warps(as_csr(weight), there),
+    "bsr": lambda weight, there: SparseMatrix.of(as_bsr(weight, (6, 5)), there),
+}
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((1, 1), (1, 1)),
+        ((65, 17), (17, 63)),
+        ((63, 33), (33, 130)),
+        ((5,), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 3, 5), (5,)),
+        ((2, 3, 5), (5, 7)),
+        ((3, 5), (2, 5, 7)),
+        ((2, 1, 66, 5), (3, 5, 7)),
+        ((3, 0), (0, 4)),
+        ((0, 3), (3, 4)),
+        ((0, 2, 3), (0, 3, 4)),
+    ],
+)
+def test_dense_matmul(device, a_shape, b_shape):
+    rng = np.random.default_rng(0)
+    a, b = small_integers(rng, a_shape), small_integers(rng, b_shape)
+    assert_same(fetch(matmul(to_device(a, device), to_device(b, device))), a @ b)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_sparse_matmul_on_either_side(device, format):
+    rng = np.random.default_rng(1)
+    weight = small_integers(rng, (270, 145), density=0.25)
+    weight[[0, 7, 269]] = 0
+    matrix = FORMATS[format](weight, device)
+    for count in 0, 1, 4, 5, 8, 37, 128, 131:
+        x = small_integers(rng, (count, 145))
+        assert_same(fetch(matmul(to_device(x, device), matrix)), x @ weight.T)
+        x = small_integers(rng, (2, 145, count))
+        assert_same(fetch(matmul(matrix, to_device(x, device))), weight @ x)
+    vector = small_integers(rng, (145,))
+    assert_same(fetch(matmul(to_device(vector, device), matrix)), weight @ vector)
+    assert_same(fetch(matmul(matrix, to_device(vector, device))), weight @ vector)
+    assert_same(fetch(to_dense(matrix)), weight)
+
+
+@pytest.mark.parametrize("sparse", ["", "a", "b", "ab"])
+def test_gemm_with_every_transposition_and_addend(device, sparse):
+    rng = np.random.default_rng(2)
+    for rows, columns in (3, 11), (11, 3), (13, 9):
+        a, b = small_integers(rng, (rows, 7), 0.4), small_integers(rng, (7, columns), 0.4)
+        for flip_a, flip_b, c_shape in [
+            (False, False, (columns,)),
+            (False, True, (rows, 1)),
+            (True, False, (rows, columns)),
+            (True, True, ()),
+        ]:
+            c = small_integers(rng, c_shape)
+            left, right = (
+                to_device(a.T if flip_a else a, device),
+                to_device(b.T if flip_b else b, device),
+            )
+            left = SparseMatrix.of(as_csr(a), device) if "a" in sparse else left
+            right = SparseMatrix.of(as_csr(b.T), device) if "b" in sparse else right
+            y = multiply(left, right, flip_a, flip_b, Scaling(0.5, -2, to_device(c, device)))
+            assert_same(fetch(y), 0.5 * (a @ b) - 2 * c)
+
+
+@pytest.mark.parametrize("format", ["csr", "padded"])
+@pytest.mark.parametrize("count", [1, 8])
+def test_zeros_that_are_not_stored_skip_infinities(device, format, count):
+    weight = np.array([[2, 0, 1], [0, 3, 0]], np.float32)
+    x = np.tile(np.array([np.inf, 1, 1], np.float32), (count, 1))
+    y = matmul(to_device(x, device), FORMATS[format](weight, device))
+    assert fetch(y).tolist() == [[np.inf, 3]] * count
+
+
+def test_a_matrix_with_no_entries(device):
+    matrix = pack(as_csr(np.zeros((4, 8), np.float32)), device)
+    y = matmul(to_device(np.ones((9, 8), np.float32), device), matrix)
+    assert_same(fetch(y), np.zeros((9, 4), np.float32))
+
+
+def test_the_format_follows_the_pattern(device):
+    rng = np.random.default_rng(3)
+    patterns = {
+        "CSR": rng.random((16, 64)) < 0.1,
+        "CSR with rows padded for warps": rng.permuted(
+            np.tile(np.arange(640) < 63, (16, 1)), axis=1
+        ),
+        "BSR with 4x4 blocks": np.kron(rng.random((4, 16)) < 0.2, np.ones((4, 4))),
+        "BSR with 4x1 blocks": np.kron(rng.random((4, 64)) < 0.1, np.ones((4, 1))),
+    }
+    for name, mask in patterns.items():
+        weight = (mask * rng.integers(1, 9, mask.shape)).astype(np.float32)
+        matrix = pack(as_csr(weight), device)
+        assert str(matrix) == name
+        x = small_integers(rng, (9, weight.shape[1]))
+        assert_same(fetch(matmul(to_device(x, device), matrix)), x @ weight.T)
+
+
+def test_operands_that_do_not_fit_are_refused_before_any_launch(device):
+    x = to_device(np.ones((2, 3), np.float32), device)
+    sparse = SparseMatrix.of(as_csr(np.eye(4, dtype=np.float32)), device)
+    for a, b, sizes in (x, x, "3 and 2"), (x, sparse, "3 and 4"), (sparse, x, "4 and 2"):
+        with pytest.raises(Error, match=f"inner dimensions differ: {sizes}"):
+            matmul(a, b)
+    with pytest.raises(Error, match=r"\(2, 3\) and \(2, 2\) do not broadcast"):
+        multiply(x, x, transpose_b=True, scaling=Scaling(1, 1, x))
