@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from ortlite.allocators import get_allocator
 from ortlite.codegen.team import Team
+from ortlite.framework.device import Device
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.settings import Settings
-from ortlite.runtime.feeds import feed_reader
+from ortlite.runtime.device_steps import device_inputs
+from ortlite.runtime.feeds import Input, feed_reader
 from ortlite.runtime.options import RunOptions
 from ortlite.runtime.planner import plan
 from ortlite.runtime.process import return_freed_memory
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.program import read_only
-from ortlite.runtime.results import result
+from ortlite.runtime.results import placed, result
 from ortlite.runtime.step import RunContext, Values
 
 _PLAIN_RUN = RunContext()
@@ -37,24 +40,30 @@ class Executor:
         self.input_types = {name: graph.type_of(name) for name in graph.inputs}
         self.output_types = dict(zip(graph.outputs, graph.output_types, strict=True))
         self.output_names = tuple(graph.outputs)
-        self._readers = {
-            name: feed_reader(name, declared, keep_sparse=settings.sparse_kernels)
-            for name, declared in self.input_types.items()
-        }
+        self.device = Device.parse(settings.device)
         self._team = Team(settings.threads)
         with self._team.activate():
             self.program = plan(graph, settings)
         self.defaults = {name: read_only(value) for name, value in graph.defaults.items()}
+        uploaded = device_inputs(self.program.steps).difference(self.output_names)
+        self._readers = {
+            name: feed_reader(Input(name, declared, settings.sparse_kernels, name in uploaded))
+            for name, declared in self.input_types.items()
+        }
 
     def run(
-        self, names: Iterable[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+        self,
+        names: Iterable[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        output_device: str | Device | None,
     ) -> list[Any]:
         profiler = self.profiler
         start = time.perf_counter_ns() if profiler else 0
         outputs = self.output_names if names is None else self._requested(names)
         context = _PLAIN_RUN
-        if profiler is not None or options is not None:
-            context = RunContext(profiler, _checked(options))
+        if profiler is not None or options is not None or output_device is not None:
+            context = RunContext(profiler, _checked(options), _left_on(output_device, outputs))
             context.check_stop()
         try:
             values = self._read(feeds)
@@ -63,6 +72,8 @@ class Executor:
             taken: set[int] = set()
             types = self.output_types
             results = [result(name, values[name], types[name], taken) for name in outputs]
+            if output_device is not None:
+                results = [placed(value, output_device) for value in results]
         except MemoryError as error:
             raise Error(StatusCode.OUT_OF_MEMORY, f"the run ran out of memory: {error}") from None
         if profiler is not None:
@@ -72,6 +83,7 @@ class Executor:
     def release_memory(self) -> None:
         self.program.release_memory()
         self._team.close()
+        get_allocator("cpu").shrink()
         return_freed_memory()
 
     def _requested(self, names: Iterable[str]) -> tuple[str, ...]:
@@ -122,6 +134,13 @@ def _checked(options: RunOptions | None) -> RunOptions | None:
             f"run_options is a {type(options).__name__}; pass an ortlite.RunOptions"
         )
     return options
+
+
+def _left_on(device: str | Device | None, outputs: tuple[str, ...]) -> frozenset[str]:
+    """The outputs that can stay on the device. One that is wanted twice is copied on the host."""
+    if device is None or Device.parse(device).is_host:
+        return frozenset()
+    return frozenset(name for name in outputs if outputs.count(name) == 1)
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.device import CPU
 from ortlite.framework.sparse_tensor import SparseTensor, is_scipy_sparse
 from ortlite.framework.status import Error, invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import ValueType
 from ortlite.runtime.program import read_only
+from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import densify
 
 # Checks one feed and returns its value for the run. Arrays come back as read-only views.
 FeedReader = Callable[[Any], Any]
 
 
-def feed_reader(name: str, declared: ValueType, *, keep_sparse: bool) -> FeedReader:
-    return _reader(name, f"input {name!r}", declared, keep_sparse)
+@dataclass(frozen=True)
+class Input:
+    """An input of a model, or an element of one, and the forms in which a run can use it."""
+
+    name: str
+    declared: ValueType
+    keep_sparse: bool = True
+    keep_on_device: bool = False
+    is_element: bool = False
+
+    def __str__(self) -> str:
+        return f"{'an element of ' if self.is_element else ''}input {self.name!r}"
 
 
-def _reader(name: str, what: str, declared: ValueType, keep_sparse: bool) -> FeedReader:
-    if declared.kind in ("tensor", "sparse_tensor"):
-        return _TensorReader(name, what, declared, keep_sparse).read
-    element = declared.element or ValueType()
+def feed_reader(wanted: Input) -> FeedReader:
+    declared, what = wanted.declared, str(wanted)
+    if declared.is_tensor:
+        return _TensorReader(wanted).read
+    element = replace(wanted, declared=declared.element or ValueType())
     if declared.kind == "optional":
-        read = _reader(name, what, element, keep_sparse)
+        read = feed_reader(element)
         return lambda feed: None if feed is None else read(feed)
-    read_element = _reader("it", f"an element of {what}", element, keep_sparse)
+    read_element = feed_reader(replace(element, is_element=True))
 
     def read_sequence(feed: Any) -> list[Any]:
         if not isinstance(feed, list | tuple):
@@ -47,12 +61,12 @@ def _reader(name: str, what: str, declared: ValueType, keep_sparse: bool) -> Fee
 
 
 class _TensorReader:
-    def __init__(self, name: str, what: str, declared: ValueType, keep_sparse: bool) -> None:
-        self._name = name
-        self._what = what
+    def __init__(self, wanted: Input) -> None:
+        declared = wanted.declared
+        self._wanted = wanted
+        self._what = str(wanted)
         self._dtype = declared.dtype
         self._shape = declared.shape
-        self._keep_sparse = keep_sparse
         self._is_numeric = declared.dtype is not None and not declared.dtype.hasobject
         self._accepted_shape: Shape | None = None
 
@@ -74,11 +88,13 @@ class _TensorReader:
             except Error as error:
                 raise Error(error.status.code, f"{self._what}: {error}") from None
         if isinstance(feed, SparseTensor):
-            if self._keep_sparse:
-                return feed
-            return densify(feed, f"with sparse_kernels 'off', {self._what}")
+            if not self._wanted.keep_sparse:
+                return densify(to_device(feed, CPU), f"with sparse_kernels 'off', {self._what}")
+            return feed if self._wanted.keep_on_device else to_device(feed, CPU)
         if isinstance(feed, Tensor):
-            return self._normalize(feed.numpy()) if feed.device.is_host else feed
+            if self._wanted.keep_on_device and not feed.device.is_host:
+                return feed
+            return self._normalize(to_device(feed, CPU).numpy())
         if isinstance(feed, np.ndarray | np.generic):
             return self._normalize(np.asarray(feed))
         if isinstance(feed, list | tuple | int | float | str):
@@ -103,7 +119,7 @@ class _TensorReader:
         if self._dtype.hasobject:
             raise invalid_argument(f"{self._what} is {feed.dtype}, but the model takes strings")
         module = "np" if hasattr(np, self._dtype.name) else "ml_dtypes"
-        name = self._name if self._name.isidentifier() else "array"
+        name = self._wanted.name if self._wanted.name.isidentifier() else "array"
         raise invalid_argument(
             f"{self._what} is {feed.dtype}, but the model takes {self._dtype}; "
             f"pass {name}.astype({module}.{self._dtype})"

@@ -8,8 +8,11 @@ import numpy as np
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
+from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor, from_arrays, parts_of
+from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import ValueType
+from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_coo, densify
 
 _SLACK_BYTES = 4096
@@ -29,6 +32,13 @@ def result(name: str, value: Any, declared: ValueType, taken: set[int]) -> Any:
         return [result(name, item, element, taken) for item in value]
     if isinstance(value, dict):
         return dict(value)
+    return value
+
+
+def placed(value: Any, device: str | Device) -> Any:
+    """A result as a Tensor or SparseTensor on `device`. Sequences, maps and strings stay."""
+    if isinstance(value, np.ndarray | Tensor | SparseTensor) and not value.dtype.hasobject:
+        return to_device(value, device)
     return value
 
 

@@ -6,13 +6,17 @@ import copy
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 
+from ortlite.framework.device import CPU, Device
 from ortlite.framework.status import Error, StatusCode
-from ortlite.graph.load import Model, load_model
+from ortlite.graph.file import Source
+from ortlite.graph.ir import Model
+from ortlite.graph.load import load_model
 from ortlite.optimizer.settings import Settings
+from ortlite.runtime.device_providers import Provider, resolve_providers
 from ortlite.runtime.executor import Executor
 from ortlite.runtime.explain import Explanation
 from ortlite.runtime.options import (
@@ -25,8 +29,6 @@ from ortlite.runtime.process import available_cores, return_freed_memory
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.signature import NodeArg, node_arg
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-
 
 class InferenceSession:
     """A model, ready to run from any number of threads.
@@ -37,13 +39,21 @@ class InferenceSession:
     Args:
         model: The path of an ONNX file, its bytes, or a ModelProto.
         sess_options: See `SessionOptions`.
+        providers: Where to run, best first: "CUDAExecutionProvider", "OpenCLExecutionProvider" or
+            "CPUExecutionProvider", each alone or as `(name, {"device_id": 1})`. One that is not
+            available is skipped with a warning.
     """
 
-    def __init__(self, model: ModelSource, sess_options: SessionOptions | None = None) -> None:
+    def __init__(
+        self,
+        model: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+    ) -> None:
         options = SessionOptions() if sess_options is None else sess_options
         check_options(options)
         self._options = copy.deepcopy(options)
-        self._load(model)
+        self._load(model, providers)
         self._source = _lasting(model)
 
     def run(
@@ -51,6 +61,8 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
+        *,
+        output_device: str | Device | None = None,
     ) -> list[Any]:
         """Compute the named outputs, or all of them. The results belong to the caller.
 
@@ -59,8 +71,9 @@ class InferenceSession:
             input_feed: A value for each input: an array, nested lists, a scipy matrix, a Tensor or
                 a SparseTensor; a list for a sequence, and a dict for a map.
             run_options: Lets another thread stop the run.
+            output_device: Return Tensors on this device, such as "opencl", in place of arrays.
         """
-        return self._executor.run(output_names, input_feed, run_options)
+        return self._executor.run(output_names, input_feed, run_options, output_device)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default."""
@@ -76,6 +89,10 @@ class InferenceSession:
         """The outputs, in the order in which `run` returns them."""
         types = self._executor.output_types
         return [node_arg(name, types[name]) for name in self._executor.output_names]
+
+    def get_providers(self) -> list[str]:
+        """The providers in use. The last is the CPU's, which runs what a device cannot."""
+        return list(self._providers)
 
     def explain(self) -> Explanation:
         """How each step runs, and why. What becomes of a sparse feed shows after a run with one."""
@@ -98,12 +115,13 @@ class InferenceSession:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._load(self._source)
+        self._load(self._source, self._wanted_providers)
 
-    def _read_model(self, source: ModelSource) -> Model:
+    def _read_model(self, source: Source) -> Model:
         return load_model(source)
 
-    def _load(self, source: ModelSource) -> None:
+    def _load(self, source: Source, providers: Sequence[Provider] | None) -> None:
+        in_use, device = resolve_providers(providers)
         options = self._options
         profiler = Profiler() if options.enable_profiling else None
         start = time.perf_counter_ns()
@@ -111,17 +129,19 @@ class InferenceSession:
             optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
             sparse_kernels=options.sparse_kernels == "auto",
             threads=int(options.intra_op_num_threads) or available_cores(),
+            device=str(device or CPU),
         )
         try:
             self._executor = Executor(self._read_model(source).graph, settings, profiler)
         except MemoryError as error:
             raise Error(StatusCode.OUT_OF_MEMORY, f"loading ran out of memory: {error}") from None
+        self._providers, self._wanted_providers = in_use, copy.deepcopy(providers)
         return_freed_memory()
         if profiler is not None:
             profiler.record_phase("session_initialization", start)
 
 
-def _lasting(source: ModelSource) -> ModelSource:
+def _lasting(source: Source) -> Source:
     """What will give the same model again, whatever the caller then does to `source`."""
     if isinstance(source, str | os.PathLike):
         return os.path.join(os.getcwd(), os.fsdecode(source))

@@ -21,6 +21,7 @@ Values: TypeAlias = dict[str, Any]
 class RunContext:
     profiler: Profiler | None = None
     options: RunOptions | None = None
+    device_outputs: frozenset[str] = frozenset()  # those that need not come to the host
 
     def check_stop(self) -> None:
         if self.options is not None and self.options.terminate:
