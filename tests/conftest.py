@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 
 import pytest
 
@@ -34,12 +33,3 @@ def download():
 def minilm():
     """`minilm(sparsity=0.0, sparse=False)` is the path of all-MiniLM-L6-v2, pruned that far."""
     return _skipping_without_network(models.minilm)
-
-
-@pytest.fixture(scope="session")
-def public_models():
-    """The folder of ONNX Runtime's sparse test models, which is kept beside the checkout."""
-    folder = Path(__file__).resolve().parents[2] / "shared" / "public"
-    if not folder.is_dir():
-        pytest.skip(f"{folder} does not exist")
-    return folder

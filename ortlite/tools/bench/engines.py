@@ -28,7 +28,6 @@ class Engine:
 
 
 ORTLITE = Engine("ortlite", "ortlite")
-ORTLITE_DENSE = Engine("ortlite, dense", "ortlite", {"sparse_kernels": "off"})
 ONNX_RUNTIME = Engine("ONNX Runtime", "onnxruntime", {"log_severity_level": 4})
 
 

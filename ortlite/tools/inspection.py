@@ -1,0 +1,89 @@
+"""What becomes of each of a model's weights in a session."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.graph.ir import Constant, Graph
+from ortlite.graph.load import load_model
+from ortlite.runtime.explain import ExplainRow
+from ortlite.tools.conversion import count_nonzeros
+
+
+@dataclass(frozen=True, eq=False)
+class WeightReport:
+    """A weight as the file has it, and the steps that use it or what was folded from it."""
+
+    name: str
+    value: Constant
+    nonzeros: int
+    steps: Sequence[ExplainRow]
+    loaded_bytes: int
+
+    @property
+    def zeros(self) -> float:
+        return 1 - self.nonzeros / self.value.size
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.value.size * self.value.dtype.itemsize
+
+    @property
+    def kernel(self) -> str:
+        return "+".join(dict.fromkeys(step.kind for step in self.steps)) or "none"
+
+    @property
+    def reason(self) -> str:
+        if not self.steps:
+            return "no step reads it: it is unused, or was folded away"
+        return "; ".join(dict.fromkeys(step.reason for step in self.steps if step.reason))
+
+
+def report_weights(model: str | os.PathLike[str], rows: Sequence[ExplainRow]) -> list[WeightReport]:
+    """The model's matrices and filters, matched to the `rows` of its session, in their order."""
+    levels = list(_levels(load_model(model).graph))
+    constants = {name: value for g in levels for name, value in (g.constants | g.defaults).items()}
+    weights = {name: value for name, value in constants.items() if _is_weight(value)}
+
+    # Folding renames a weight, so follow it to the values made from it and on to their readers.
+    origins = {name: {name} & weights.keys() for name in constants}
+    read_by: dict[str, set[str]] = {}
+    for node in (node for graph in levels for node in graph.nodes):
+        inputs = [name for name in node.inputs if name]
+        sources = set[str]().union(*(origins.get(name, ()) for name in inputs))
+        if all(name in origins for name in inputs):
+            origins |= dict.fromkeys(node.outputs, sources)
+        read_by[node.name] = sources
+
+    nonzeros = {name: count_nonzeros(value) for name, value in weights.items()}
+    steps: defaultdict[str, list[ExplainRow]] = defaultdict(list)
+    loaded: dict[str, int] = {}
+    for row in rows:
+        named = set[str]().union(*(origins.get(name, ()) for name in row.weights))
+        used = sorted(named or read_by.get(row.name, ()))
+        for name in used:
+            # A step counts its weights together, and steps may share one.
+            share = (nonzeros[name] + 1) / sum(nonzeros[other] + 1 for other in used)
+            loaded[name] = max(loaded.get(name, 0), round(row.weight_bytes * share))
+            steps[name].append(row)
+    return [
+        WeightReport(name, weights[name], nonzeros[name], steps.get(name, []), loaded.get(name, 0))
+        for name in dict.fromkeys([*steps, *weights])
+    ]
+
+
+def _levels(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for subgraph in node.subgraphs():
+            yield from _levels(subgraph)
+
+
+def _is_weight(value: Constant) -> bool:
+    if isinstance(value, SparseTensor):
+        return value.size > 0
+    return value.ndim >= 2 and value.size > 1 and value.dtype.name not in ("int64", "bool")
