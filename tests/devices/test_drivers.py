@@ -1,0 +1,99 @@
+import gc
+import shutil
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from ortlite import Error, StatusCode, Tensor, to_device
+from ortlite.allocators import get_allocator
+from ortlite.allocators.device import DeviceAllocator, PinnedAllocator
+from ortlite.devices.cuda import CUDADriver
+from ortlite.devices.discovery import get_driver
+from ortlite.devices.driver import Pointer
+from ortlite.devices.opencl import OpenCLDriver
+from ortlite.framework.device import Device
+from tests.support.devices import fetch, require
+
+
+def test_copies_respect_offsets(device):
+    driver = get_driver(device)
+    first, second = driver.allocate(64), driver.allocate(64)
+    driver.upload(Pointer(second), np.zeros(64, np.uint8))
+    driver.upload(Pointer(first, 3), np.arange(1, 9, dtype=np.uint8))
+    driver.copy(Pointer(second, 21), Pointer(first, 5), 4)
+    result = np.empty(6, np.uint8)
+    driver.download(result, Pointer(second, 20))
+    assert result.tolist() == [0, 3, 4, 5, 6, 0]
+
+
+def test_running_out_of_memory_leaves_the_device_usable(device):
+    allocator = DeviceAllocator(get_driver(device))
+    with pytest.raises(Error, match=str(device)) as caught:
+        allocator.allocate(1 << 50)
+    assert caught.value.status.code is StatusCode.OUT_OF_MEMORY
+    assert fetch(to_device(np.arange(3), allocator)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compilers_complaint_is_an_error(device):
+    with pytest.raises(Error, match="could not compile") as caught:
+        get_driver(device).compile("this is not C")
+    assert caught.value.status.code is StatusCode.DEVICE_ERROR
+
+
+def test_pinned_memory_is_host_memory_that_its_arrays_keep_alive(device):
+    allocator = PinnedAllocator(get_driver(device))
+    array = Tensor.empty((1 << 18,), np.int32, allocator).numpy()
+    gc.collect()
+    array[:] = np.arange(1 << 18)
+    assert array.ctypes.data % allocator.alignment == 0
+    np.testing.assert_array_equal(fetch(to_device(array, device)), np.arange(1 << 18))
+
+
+@pytest.mark.parametrize(
+    ("driver", "kind", "package", "remedy"),
+    [
+        (OpenCLDriver, "opencl", "pyopencl", r"pip install 'ortlite\[opencl\]'"),
+        (CUDADriver, "cuda", "cupy", r"pip install 'ortlite\[cuda12\]'"),
+    ],
+)
+def test_a_missing_package_says_what_to_install(monkeypatch, driver, kind, package, remedy):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(Error, match=f"{kind}:0 is not available.*{remedy}"):
+        driver(Device(kind))
+
+
+def test_a_missing_opencl_driver_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", list)
+    with pytest.raises(Error, match=r"no OpenCL driver.*pyopencl\[pocl\]"):
+        OpenCLDriver(Device("opencl"))
+
+
+def test_pocl_without_a_linker_is_refused_before_it_can_abort(monkeypatch):
+    device = require("opencl")
+    if not find_spec("pocl_binary_distribution") or "pthread" not in get_driver(device).name:
+        pytest.skip("the device is not the PoCL of pyopencl[pocl]")
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    with pytest.raises(Error, match="needs the linker ld"):
+        OpenCLDriver(device)
+
+
+def test_an_index_past_the_last_lists_the_devices(device):
+    with pytest.raises(Error, match=f"no such device; use {device} "):
+        get_allocator(f"{device.kind}:99")
+
+
+def test_cuda_memory_is_shared_through_dlpack():
+    device = require("cuda")
+    import cupy
+
+    tensor = to_device(np.arange(6, dtype=np.float32), device)
+    array = cupy.from_dlpack(tensor)
+    array *= 2
+    assert fetch(tensor).tolist() == [0, 2, 4, 6, 8, 10]
+    adopted = Tensor.from_dlpack(array, get_allocator(device))
+    array += 1
+    del array, tensor
+    assert fetch(adopted).tolist() == [1, 3, 5, 7, 9, 11]

@@ -1,0 +1,145 @@
+"""Each device operator, as a node of a model, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import ortlite
+from ortlite.kernels.device.elementwise import BINARY, UNARY
+from tests.support.devices import PROVIDERS
+from tests.support.models import assert_same, make_model, node, run_ort
+
+SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 30.0, -30.0]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def check(device, nodes, feeds, weights=(), opset=21):
+    """Every node but the copies must run on the device."""
+    model = make_model(nodes, feeds, ["y"], weights, opset=opset)
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    assert {row.device for row in session.explain()} == {str(device)}
+    assert_same(session.run(None, feeds), run_ort(model, feeds), rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("op_type", sorted(UNARY.keys() - {"GeluTanh"}))
+def test_unary(device, op_type):
+    x = np.concatenate([3 * normal(290), np.float32(SPECIAL)])
+    check(device, [node(op_type, "x")], {"x": x}, opset=24)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "opset"),
+    [
+        ("Celu", {"alpha": 2.0}, 21),
+        ("Clip", {"min": -0.5}, 10),
+        ("Clip", {"min": -0.5, "max": 0.25}, 7),
+        ("Elu", {"alpha": 0.3}, 21),
+        ("Gelu", {"approximate": "tanh"}, 21),
+        ("HardSigmoid", {"alpha": 0.7, "beta": 0.1}, 21),
+        ("LeakyRelu", {"alpha": 1.5}, 21),
+        ("Selu", {"alpha": 0.7, "gamma": 2.0}, 21),
+        ("ThresholdedRelu", {"alpha": 0.5}, 21),
+        ("Softmax", {}, 11),
+        ("Softmax", {}, 13),
+        ("Softmax", {"axis": 1}, 13),
+        ("LogSoftmax", {"axis": 0}, 11),
+        ("LogSoftmax", {"axis": 0}, 13),
+        ("ReduceMean", {"axes": [-1]}, 13),
+        ("ReduceMean", {"axes": [2, 0], "keepdims": 0}, 13),
+        ("ReduceMean", {}, 18),
+        ("ReduceSum", {"axes": [1]}, 11),
+        ("ReduceSum", {"noop_with_empty_axes": 1}, 13),
+        ("GlobalAveragePool", {}, 21),
+    ],
+)
+def test_attributes_have_their_opsets_meaning(device, op_type, attributes, opset):
+    check(device, [node(op_type, "x", **attributes)], {"x": normal(3, 5, 37)}, opset=opset)
+
+
+@pytest.mark.parametrize("inputs", [["low"], ["", "high"], ["low", "high"], ["high", "low"]])
+def test_clip_takes_bounds_as_inputs(device, inputs):
+    bounds = {"low": np.float32(-0.5), "high": np.float32(0.25)}
+    check(device, [node("Clip", ["x", *inputs])], {"x": normal(50)}, bounds)
+
+
+@pytest.mark.parametrize(
+    "op_type", ["Relu", "Clip", "HardSigmoid", "Sign", "Softplus", "Max", "Min"]
+)
+def test_nan_goes_through(device, op_type):
+    x = np.float32([np.nan, 1])
+    inputs = "x z" if op_type in BINARY else "x"
+    model = make_model([node(op_type, inputs)], {"x": x}, weights={"z": x[::-1]})
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    assert np.isnan(session.run(None, {"x": x})[0]).tolist() == [True, op_type in BINARY]
+
+
+@pytest.mark.parametrize("op_type", [*BINARY, "Sum"])
+def test_binary(device, op_type):
+    check(device, [node(op_type, "a b")], {"a": normal(4, 3, 29), "b": normal(3, 1).round() + 3})
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(), (5,)],
+        [(2, 1, 3), (4, 1)],
+        [(0, 3), (1, 3)],
+        [(2, 1) * 4, (1, 2) * 4],
+        [(2,) * 10, (2,)],
+        [(3, 1), (4,), (2, 1, 1)],
+    ],
+)
+def test_broadcasting(device, shapes):
+    feeds = {name: normal(*shape) for name, shape in zip("abc", shapes, strict=False)}
+    check(device, [node("Sum", list(feeds))], feeds)
+
+
+def test_softmax_with_large_and_masked_scores(device):
+    x = 1000 * normal(9, 70)
+    x[:, ::3] = -np.inf
+    check(device, [node("Softmax", "x")], {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("axis", "factors"),
+    [(-1, [(70,), (70,)]), (-1, [(70,)]), (1, [(5, 70), (5, 70)]), (-1, [(5, 70), (5, 70)])],
+)
+def test_layer_normalization(device, axis, factors):
+    weights = {
+        name: normal(*shape) + len(name)
+        for name, shape in zip(["w", "bias"], factors, strict=False)
+    }
+    norm = node("LayerNormalization", ["x", *weights], axis=axis, epsilon=0.01)
+    check(device, [norm], {"x": normal(3, 5, 70)}, weights)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        node("Transpose", "r"),
+        node("Transpose", "r", perm=[0, 2, 1, 3]),
+        node("Transpose", "r", perm=[0, 2, 3, 1]),
+        node("Transpose", "r", perm=[2, 3, 0, 1]),
+        node("Reshape", "r shape"),
+        node("Flatten", "r", axis=2),
+        node("Unsqueeze", "r axes"),
+        node("ReduceSum", "r axes"),
+    ],
+)
+def test_layout_changes_stay_on_the_device(device, change):
+    weights = {"shape": np.array([0, -1, 7]), "axes": np.array([1])}
+    check(device, [node("Relu", "x", "r"), change], {"x": normal(2, 33, 5, 7)}, weights)
+
+
+@pytest.mark.parametrize(
+    ("w_shape", "attributes"),
+    [
+        ((20, 6, 3, 2), {"auto_pad": "SAME_LOWER", "strides": [2, 1]}),
+        ((6, 1, 3, 3), {"group": 6, "pads": [1, 0, 2, 1], "dilations": [2, 1]}),
+    ],
+)
+def test_convolution_with_a_fed_weight(device, w_shape, attributes):
+    feeds = {"x": normal(2, 6, 9, 8) / 4, "w": normal(*w_shape), "b": normal(w_shape[0])}
+    check(device, [node("Conv", "x w b", **attributes)], feeds)

@@ -1,0 +1,259 @@
+import concurrent.futures
+import gc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import ortlite
+from benchmarks.models import token_feeds
+from ortlite.allocators import get_allocator
+from ortlite.devices.discovery import get_driver
+from tests.support.devices import DEVICES, PROVIDERS, fetch, require, small_integers
+from tests.support.models import (
+    assert_same,
+    make_graph,
+    make_model,
+    node,
+    prune,
+    run_ort,
+    sparse_initializer,
+    sparse_proto,
+)
+
+BATCH = (np.float32, ["batch", 64])
+COPIES = ("MemcpyFromHost", "MemcpyToHost")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return require(request.param)
+
+
+@pytest.fixture
+def traffic(device, monkeypatch):
+    """The copies that cross the border, as the driver sees them."""
+    driver, copies = get_driver(device), []
+    for name in "upload", "download":
+        copy = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *a, c=copy, n=name: (copies.append(n), c(*a)))
+    return copies
+
+
+def load(model, device, options=None):
+    return ortlite.InferenceSession(model, options, providers=[PROVIDERS[device.kind]])
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def pruned(*shape):
+    return prune(normal(*shape), 0.9)
+
+
+def mlp(store=lambda weight: weight):
+    nodes = [
+        node("Gemm", "x w1 b1", "h1", transB=1),
+        node("Relu", "h1", "r1"),
+        node("MatMul", "r1 w2", "p2"),
+        node("Add", "p2 b2", "h2"),
+        node("Tanh", "h2", "r2"),
+        node("Gemm", "r2 w3", "h3", alpha=0.5),
+        node("Softmax", "h3"),
+    ]
+    weights = {"w1": pruned(96, 64), "w2": pruned(96, 50), "w3": pruned(50, 10)}
+    biases = {"b1": normal(96), "b2": normal(50)}
+    return make_model(
+        nodes, {"x": BATCH}, weights={n: store(w) for n, w in weights.items()} | biases
+    )
+
+
+@pytest.mark.parametrize("store", [np.asarray, sparse_initializer])
+def test_a_pruned_mlp_has_one_upload_and_one_download(device, traffic, store):
+    session = load(mlp(store), device)
+    rows = session.explain()
+    assert {row.device for row in rows} == {str(device)}
+    assert [row.op_type for row in rows if row.op_type in COPIES] == list(COPIES)
+    sparse = [row for row in rows if row.kind == "sparse"]
+    assert [row.weights[0] for row in sparse] == ["w1", "w2", "w3"]
+    assert sparse[1].density == pytest.approx(0.1)
+    assert sparse[1].weight_bytes == 480 * 8 + 51 * 4
+    for batch in 1, 37:
+        feeds = {"x": normal(batch, 64)}
+        traffic.clear()
+        assert_same(session.run(None, feeds), run_ort(mlp(), feeds), atol=1e-5)
+        assert traffic == ["upload", "download"]
+
+
+def test_feeds_and_outputs_can_stay_on_the_device(device, traffic):
+    session, x = load(mlp(), device), normal(5, 64)
+    there = ortlite.to_device(x, device)
+    traffic.clear()
+    (y,) = session.run(None, {"x": there}, output_device=device)
+    assert traffic == []
+    assert_same([fetch(y)], run_ort(mlp(), {"x": x}), atol=1e-5)
+
+
+def test_an_output_on_the_device_shares_no_memory(device):
+    model = make_model([node("Sum", "x"), node("Flatten", "y", "z")], {"x": BATCH}, ["y", "z"])
+    x = ortlite.to_device(normal(2, 64), device)
+    y, z = load(model, device).run(None, {"x": x}, output_device=device)
+    assert len({(id(each.buffer.memory), each.buffer.offset) for each in (x, y, z)}) == 3
+
+
+def test_copies_are_made_only_at_the_borders(device):
+    nodes = [
+        node("MatMul", "x w", "h"),
+        node("Shape", "h", "shape"),
+        node("CumSum", "h axis", "c"),
+        node("Neg", "c", "n"),
+        node("Add", "n h", "s"),
+        node("Reshape", "s shape"),
+    ]
+    model = make_model(nodes, {"x": BATCH}, ["y", "h"], {"w": pruned(64, 9), "axis": np.array(0)})
+    session, feeds = load(model, device), {"x": normal(6, 64)}
+    rows = session.explain()
+    assert [row.name for row in rows if row.op_type in COPIES] == [
+        *("upload x", "download h", "upload n", "download y")
+    ]
+    assert "CumSum" in [row.op_type for row in rows if row.device == "cpu"]
+    expected = run_ort(model, feeds)
+    assert_same(session.run(None, feeds), expected, atol=1e-5)
+    assert_same(
+        list(map(fetch, session.run(None, feeds, output_device=device))), expected, atol=1e-5
+    )
+
+
+def test_a_device_feed_reaches_nodes_on_the_cpu(device):
+    x = np.arange(6).reshape(2, 3)
+    session = load(make_model([node("Add", "x x")], {"x": x}), device)
+    assert [row.device for row in session.explain()] == ["cpu"]
+    assert_same(session.run(None, {"x": ortlite.to_device(x, device)}), [2 * x])
+
+
+def test_a_branch_reads_a_device_value_and_runs_there_too(device):
+    branches = {
+        f"{name}_branch": make_graph([node(op_type, inputs, name)], outputs={name: BATCH})
+        for name, op_type, inputs in [("then", "MatMul", "h w"), ("else", "Neg", "h")]
+    }
+    nodes = [node("Relu", "x", "h"), node("If", "flag", **branches)]
+    model = make_model(nodes, {"x": BATCH, "flag": np.array(True)}, weights={"w": pruned(64, 64)})
+    session = load(model, device)
+    for flag in True, False:
+        feeds = {"x": normal(3, 64), "flag": np.array(flag)}
+        assert_same(session.run(None, feeds), run_ort(model, feeds), atol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [normal(64, 9), pruned(64, 9), pruned(64, 200)])
+def test_a_sparse_feed_stays_sparse_through_a_product(device, weight):
+    x = pruned(30, 64)
+    session = load(make_model([node("MatMul", "x w")], {"x": BATCH}, weights={"w": weight}), device)
+    for feed in scipy.sparse.csr_array(x), ortlite.to_device(ortlite.to_sparse(x), device):
+        assert_same(session.run(None, {"x": feed}), [x @ weight], atol=1e-5)
+    assert [row.kind for row in session.explain() if row.op_type == "MatMul"] == ["sparse"]
+
+
+def test_a_huge_sparse_weight_is_never_made_dense(device):
+    weight = scipy.sparse.random_array((100_000, 100_000), density=1e-6, dtype=np.float32, rng=0)
+    stored = sparse_proto(weight.data, np.stack(weight.coords, 1), weight.shape)
+    x = normal(2, 100_000)
+    session = load(make_model([node("MatMul", "x w")], {"x": x}, weights={"w": stored}), device)
+    assert_same(session.run(None, {"x": x}), [x @ weight], atol=1e-5)
+
+
+@pytest.mark.parametrize("flags", [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("constant", ["a", "b"])
+def test_gemm_with_the_weight_on_either_side(device, constant, flags):
+    rng = np.random.default_rng(0)
+    shapes = {"a": (7, 11)[:: 1 - 2 * flags[0]], "b": (11, 6)[:: 1 - 2 * flags[1]], "c": (6,)}
+    feeds = {name: small_integers(rng, shape, 0.2) for name, shape in shapes.items()}
+    weights = {constant: feeds.pop(constant)}
+    gemm = node("Gemm", "a b c", transA=flags[0], transB=flags[1], alpha=2.0, beta=0.5)
+    model = make_model([gemm], feeds, weights=weights)
+    session = load(model, device)
+    assert [row.weights for row in session.explain() if row.kind == "sparse"] == [(constant,)]
+    assert_same(session.run(None, feeds), run_ort(model, feeds))
+
+
+def test_with_sparse_kernels_off_every_zero_is_multiplied(device):
+    options = ortlite.SessionOptions()
+    options.sparse_kernels = "off"
+    model = make_model([node("MatMul", "x w")], {"x": BATCH}, weights={"w": pruned(64, 5) * 0})
+    feeds = {"x": np.full((1, 64), np.inf, np.float32)}
+    assert np.isnan(load(model, device, options).run(None, feeds)[0]).all()
+    assert not load(model, device).run(None, feeds)[0].any()
+
+
+def test_operands_that_do_not_fit_name_the_node(device):
+    product = node("MatMul", "x w", name="layer")
+    model = make_model([product], {"x": (np.float32, ["n", "k"])}, weights={"w": pruned(64, 5)})
+    message = r"MatMul node 'layer': the inner dimensions differ: 3 and 64; .* 'w' \(64, 5\)"
+    with pytest.raises(ortlite.Error, match=message):
+        load(model, device).run(None, {"x": normal(2, 3)})
+
+
+def test_a_shared_weight_goes_up_once_and_all_memory_comes_back(device):
+    arena = get_allocator(device)
+    gc.collect()
+    before = arena.stats().bytes_in_use
+    weight = normal(64, 64)
+    nodes = [node("MatMul", "x w", "h"), node("MatMul", "h w")]
+    session = load(make_model(nodes, {"x": BATCH}, weights={"w": weight}), device)
+    session.run(None, {"x": normal(100, 64)[::2]})
+    assert arena.stats().bytes_in_use - before == weight.nbytes
+    arena.allocate(64 << 20)
+    reserved = arena.stats().bytes_reserved
+    session.release_memory()
+    assert arena.stats().bytes_reserved <= reserved - (64 << 20)
+    del session
+    gc.collect()
+    assert arena.stats().bytes_in_use == before
+
+
+def test_threads_share_a_session(device):
+    session = load(mlp(), device)
+    feeds = [{"x": normal(batch, 64)} for batch in range(1, 33)]
+    expected = [session.run(None, each) for each in feeds]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert_same(list(pool.map(lambda each: session.run(None, each), feeds)), expected)
+
+
+def test_a_pruned_cnn_has_every_convolution_on_the_device(device):
+    statistics = {name: np.abs(normal(24)) + len(name) for name in ("s", "bb", "mmm", "vvvv")}
+    weights = statistics | {
+        "stem": normal(24, 3, 3, 3),
+        "depthwise": normal(24, 1, 3, 3),
+        "wide": pruned(24, 24, 3, 3),
+        "point": pruned(10, 24, 1, 1),
+        "bias": normal(10),
+    }
+    nodes = [
+        node("Conv", "x stem", "a", strides=[2, 2], pads=[1, 1, 1, 1]),
+        node("MaxPool", "a", "b", kernel_shape=[2, 2]),
+        node("Conv", "b depthwise", "c", group=24, auto_pad="SAME_UPPER"),
+        node("Conv", "c wide", "d", pads=[1, 1, 1, 1]),
+        node("BatchNormalization", ["d", *statistics], "e"),
+        node("Add", "e b", "f"),
+        node("Relu", "f", "g"),
+        node("Conv", "g point bias", "h"),
+        node("GlobalAveragePool", "h"),
+    ]
+    inputs = {"x": (np.float32, ["n", 3, "height", "width"])}
+    model = make_model(nodes, inputs, weights=weights)
+    stored = make_model(
+        nodes, inputs, weights=weights | {"wide": sparse_initializer(weights["wide"])}
+    )
+    session = load(stored, device)
+    rows = [(row.kind, row.device) for row in session.explain() if row.op_type == "Conv"]
+    assert rows == [(kind, str(device)) for kind in ("dense", "dense", "sparse", "sparse")]
+    for x in normal(2, 3, 21, 18), normal(1, 3, 8, 31):
+        assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), rtol=1e-4, atol=1e-4)
+
+
+def test_pruned_minilm_has_all_its_weight_products_on_the_device(device, minilm):
+    session, feeds = load(minilm(0.9, sparse=True), device), token_feeds(2, 19)
+    sparse = [row for row in session.explain() if row.kind == "sparse"]
+    assert [row.device for row in sparse] == [str(device)] * 36
+    (actual,), (expected,) = session.run(None, feeds), run_ort(minilm(0.9), feeds)
+    assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected)
