@@ -95,7 +95,7 @@ class Arena(Allocator):
         size = nbytes + -nbytes % self.alignment
         with self._lock:
             self._merge_freed()
-            hole = self._best_fit(size) or self._grow(size)
+            hole = self._find_room(size)
             self._remove_hole(hole)
             if hole.size > size:
                 self._add_hole(_Span(hole.size - size, hole.region, hole.offset + size))
@@ -106,15 +106,23 @@ class Arena(Allocator):
         weakref.finalize(block, self._freed.append, hole._replace(size=size)).atexit = False
         return block
 
-    def _best_fit(self, size: int) -> _Span | None:
-        index = bisect.bisect_left(self._holes, (size,))
-        if index == len(self._holes):
-            return None
-        hole = self._holes[index]
-        # A small block in the region left by one huge request would keep shrink() from freeing it.
-        if self._regions[hole.region].buffer.nbytes > max(_LARGEST_SHARED_REGION, 16 * size):
-            return hole if self.limit is not None else None
-        return hole
+    def _find_room(self, size: int) -> _Span:
+        # A small block in the region of one huge request would keep shrink() from freeing it.
+        if hole := self._best_fit(size, largest_region=max(_LARGEST_SHARED_REGION, 16 * size)):
+            return hole
+        try:
+            return self._grow(size)
+        except (Error, MemoryError):
+            if hole := self._best_fit(size, largest_region=sys.maxsize):
+                return hole
+            raise
+
+    def _best_fit(self, size: int, largest_region: int) -> _Span | None:
+        for index in range(bisect.bisect_left(self._holes, (size,)), len(self._holes)):
+            hole = self._holes[index]
+            if self._regions[hole.region].buffer.nbytes <= largest_region:
+                return hole
+        return None
 
     def _grow(self, size: int) -> _Span:
         # Without this, ever larger requests would leave a trail of regions too small to reuse.

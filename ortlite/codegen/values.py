@@ -199,6 +199,10 @@ class Int(Number):
     def count_bits(self) -> Int:
         return self._call("ctpop")
 
+    def lowest_bit(self) -> Int:
+        """The number of a scalar's lowest set bit; 64 if it has none."""
+        return self.like(intrinsic(self.builder, "cttz.i64", I64, [self.raw, I1(0)]))
+
     def to_float(self) -> Float:
         return Float(self.builder, self.builder.sitofp(self.raw, self._retyped(F32)))
 

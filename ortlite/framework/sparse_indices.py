@@ -34,6 +34,8 @@ def block_grid(shape: Shape, block_shape: Shape) -> Shape:
     """How many blocks lie along each side of a matrix."""
     if len(block_shape) != 2 or min(block_shape) < 1:
         raise invalid_argument(f"a block's shape is two positive sizes, not {block_shape}")
+    if math.prod(block_shape) >= 2**31:
+        raise invalid_argument(f"a block of {block_shape} has more elements than int32 can count")
     if shape[0] % block_shape[0] or shape[1] % block_shape[1]:
         raise invalid_argument(f"blocks of {block_shape} do not divide the shape {shape}")
     return shape[0] // block_shape[0], shape[1] // block_shape[1]

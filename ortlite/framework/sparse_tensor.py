@@ -104,13 +104,8 @@ class SparseTensor:
             return SparseTensor.from_coo(coo.data, coordinates, coo.shape, duplicates=duplicates)
         if matrix.format == "csc":
             # scipy's own conversion trusts the indices, so check them first, as the transpose's.
-            transpose = SparseTensor.from_csr(
-                matrix.data,
-                matrix.indices,
-                matrix.indptr,
-                matrix.shape[::-1],
-                duplicates=duplicates,
-            )
+            arrays = matrix.data, matrix.indices, matrix.indptr
+            transpose = SparseTensor.from_csr(*arrays, matrix.shape[::-1], duplicates=duplicates)
             matrix = transpose.to_scipy().T
         if matrix.format != "bsr":
             matrix = matrix.tocsr()
@@ -128,19 +123,19 @@ class SparseTensor:
 
         if self.dtype.char not in "?bBhHiIlLqQfdFD":
             raise invalid_argument(f"scipy has no sparse arrays of {self.dtype}")
-        values, *structure = (part.numpy() for part in self._parts)
-        try:
-            if self._format == "coo":
-                (indices,) = structure
-                if indices.ndim == 1:
-                    indices = to_coordinates(indices, self._shape)
-                axes = tuple(indices.T.copy())
-                matrix = scipy.sparse.coo_array((values, axes), shape=self._shape)
-            else:
-                build = scipy.sparse.csr_array if self._format == "csr" else scipy.sparse.bsr_array
-                matrix = build((values, *structure), shape=self._shape)
-        except (TypeError, ValueError) as error:  # rank 0, or above 2 in an older scipy
-            raise invalid_argument(f"scipy cannot hold {self!r}: {error}") from None
+        values, indices = self.values.numpy(), self.indices.numpy()
+        matrix: Any
+        if self._format == "coo":
+            coordinates = indices if indices.ndim == 2 else to_coordinates(indices, self._shape)
+            try:
+                matrix = scipy.sparse.coo_array((values, tuple(coordinates.T.copy())), self._shape)
+            except (TypeError, ValueError) as error:  # rank 0, or above 2 in an older scipy
+                raise invalid_argument(f"scipy cannot hold {self!r}: {error}") from None
+        else:
+            # Given the arrays, scipy's constructor would copy those that are views of a block.
+            build = scipy.sparse.csr_array if self._format == "csr" else scipy.sparse.bsr_array
+            matrix = build(self._shape, dtype=self.dtype)
+            matrix.data, matrix.indices, matrix.indptr = values, indices, self.indptr.numpy()
         matrix.has_canonical_format = True
         return matrix
 

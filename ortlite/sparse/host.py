@@ -15,7 +15,7 @@ from ortlite.framework.sparse_indices import (
     to_positions,
 )
 from ortlite.framework.sparse_tensor import SparseTensor, check_rank, from_arrays, parts_of
-from ortlite.sparse.scan import scan_flat, scan_rows
+from ortlite.sparse.scan import scan_blocks, scan_flat, scan_rows
 
 
 def densify(tensor: SparseTensor, what: str = "the dense copy of a sparse tensor") -> Array:
@@ -28,8 +28,14 @@ def densify(tensor: SparseTensor, what: str = "the dense copy of a sparse tensor
 
 def scatter(tensor: SparseTensor, dense: Array) -> None:
     """Write the stored values into a contiguous array of the tensor's shape."""
-    positions, values = linear_entries(tensor)
-    dense.reshape(-1)[positions] = values
+    if tensor.format == "bsr":
+        height, width = tensor.block_shape
+        rows, columns = block_grid(tensor.shape, tensor.block_shape)
+        tiles = dense.reshape(rows, height, columns, width)
+        tiles[_block_rows(tensor), :, tensor.indices.numpy()] = tensor.values.numpy()
+    else:
+        positions, values = linear_entries(tensor)
+        dense.reshape(-1)[positions] = values
 
 
 def linear_entries(source: Array | SparseTensor) -> tuple[Array, Array]:
@@ -86,7 +92,9 @@ def as_bsr(source: Array | SparseTensor, block_shape: Shape) -> SparseTensor:
     """`source` as BSR; itself if it already is, with such blocks."""
     check_rank("bsr", source.shape)
     grid = block_grid(source.shape, block_shape)
-    if isinstance(source, SparseTensor) and source.block_shape == block_shape:
+    if not isinstance(source, SparseTensor):
+        return from_arrays("bsr", source.shape, *scan_blocks(source, block_shape))
+    if source.block_shape == block_shape:
         return source
     height, width = block_shape
     positions, values = linear_entries(source)
@@ -98,13 +106,17 @@ def as_bsr(source: Array | SparseTensor, block_shape: Shape) -> SparseTensor:
     return from_arrays("bsr", source.shape, blocks, *compress_rows(places, grid))
 
 
+def _block_rows(tensor: SparseTensor) -> Array:
+    counts = np.diff(tensor.indptr.numpy())
+    return np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+
+
 def _block_entries(tensor: SparseTensor) -> tuple[Array, Array]:
-    blocks, indptr = tensor.values.numpy(), tensor.indptr.numpy()
+    blocks = tensor.values.numpy()
     height, width = tensor.block_shape
     owners, rows, columns = np.nonzero(nonzero_mask(blocks))
-    block_rows = np.repeat(np.arange(len(indptr) - 1, dtype=np.int64), np.diff(indptr))
     block_columns = tensor.indices.numpy().astype(np.int64)
-    corners = block_rows * (height * tensor.shape[1]) + block_columns * width
+    corners = _block_rows(tensor) * (height * tensor.shape[1]) + block_columns * width
     positions = corners[owners] + rows * tensor.shape[1] + columns
     order = np.argsort(positions, kind="stable")
     return positions[order], blocks[owners, rows, columns][order]
