@@ -1,6 +1,7 @@
 """Dense to CSR beside scipy, through the function that returns a Status."""
 
 import tracemalloc
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def _convert(matrix: np.ndarray) -> SparseTensor:
     return sparse.dense_tensor_to_sparse_csr(default_manager(), dense, cpu, cpu).value
 
 
-def _arrays(result: object) -> list[np.ndarray]:
+def _arrays(result: Any) -> list[np.ndarray]:
     csr = result.to_scipy() if isinstance(result, SparseTensor) else result
     return [csr.data, csr.indices, csr.indptr]
 
