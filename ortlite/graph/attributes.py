@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
+from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_graph, not_implemented
 from ortlite.graph.fields import read_text, read_type
 from ortlite.graph.ir import Constant
@@ -67,6 +68,6 @@ def read_constant(attributes: dict[str, AttributeProto], payloads: Payloads, wha
     if name not in _LITERALS or proto.type != _LITERALS[name][0]:
         kind = AttributeProto.AttributeType.Name(proto.type)
         raise invalid_graph(f"{what} cannot take its value from attribute {name!r} of type {kind}")
-    array = np.array(read_attribute(proto, payloads, what), _LITERALS[name][1])
+    array: Array = np.array(read_attribute(proto, payloads, what), _LITERALS[name][1])
     array.flags.writeable = False
     return array

@@ -186,7 +186,7 @@ def _node_outputs(nodes: Iterable[NodeProto]) -> list[str]:
 
 
 def _check_distinct(names: list[str], role: str) -> None:
-    seen = set()
+    seen: set[str] = set()
     for name in names:
         if not read_text(name, f"the name of a model's {role}"):
             raise invalid_graph(f"{role} {len(seen)} has an empty name")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from onnx import AttributeProto, defs
 
 from ortlite.framework.status import invalid_graph
 from ortlite.graph.ir import Node
 
+_Formal: TypeAlias = defs.OpSchema.FormalParameter
 _Option = defs.OpSchema.FormalParameterOption
 
 
@@ -61,14 +64,12 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     return Schema(
         Parameters(_parameters(schema.inputs, newest.inputs), schema.min_input, schema.max_input),
         Parameters(_parameters(schema.outputs, []), schema.min_output, schema.max_output),
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
         tuple(name for name, attribute in schema.attributes.items() if attribute.required),
     )
 
 
-def _parameters(
-    formals: list[defs.OpSchema.FormalParameter], newest: list[defs.OpSchema.FormalParameter]
-) -> tuple[Parameter, ...]:
+def _parameters(formals: Sequence[_Formal], newest: Sequence[_Formal]) -> tuple[Parameter, ...]:
     added = {formal.name: formal.types for formal in newest}
     return tuple(
         Parameter(

@@ -207,7 +207,7 @@ def _range(x: Operands) -> Sizes:
 
 @_rule("NonZero")
 def _nonzero(x: Operands) -> Sizes:
-    return unknown_sizes(2)
+    return len(x.facts(0).shape or ()) or Symbol(), Symbol()
 
 
 def _requested(x: Operands, position: int) -> Sizes:
@@ -234,8 +234,10 @@ def _reshape(x: Operands) -> Sizes:
             sizes.append(Symbol())
         elif x.attribute("allowzero") or item == under:
             sizes.append(item)
-        elif isinstance(item, Symbol):  # it may turn out 0, and then copy the size under it
-            sizes.append(Symbol(item.label))
+        elif isinstance(item, Symbol):
+            # It may turn out 0 and copy the size under it, which is 0 too if broadcast from it.
+            is_safe = isinstance(under, Symbol) and item.roots <= under.roots
+            sizes.append(item if is_safe else Symbol(item.label))
         else:
             sizes.append(item or under)
     if -1 in sizes:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ortlite.framework.element_types import code_of, dtype_of
+from ortlite.framework.element_types import STRING, code_of, dtype_of
 from ortlite.framework.status import invalid_graph
 from ortlite.graph.fields import read_dtype
 from ortlite.graph.ir import Node, ValueType
@@ -19,7 +19,10 @@ _NOTATION = {"sequence": "seq(", "map": "map(", "optional": "optional("}
 
 
 def describe(value_type: ValueType) -> str:
-    return str(value_type.dtype) if value_type.is_tensor else f"of kind {value_type.kind}"
+    if value_type.is_tensor:
+        return "string" if value_type.dtype == STRING else str(value_type.dtype)
+    article = "an" if value_type.kind == "optional" else "a"
+    return f"{article} {value_type.kind} of {describe(value_type.element or UNKNOWN)}"
 
 
 def conflict(a: ValueType, b: ValueType) -> bool:
@@ -41,7 +44,7 @@ def bind_inputs(node: Node, schema: Schema, inputs: list[ValueType]) -> dict[str
         if not _accepts(formal.types, actual.kind, actual.dtype):
             raise invalid_graph(
                 f"{node}: input {node.inputs[position]!r} is {describe(actual)}, "
-                f"but must be one of {', '.join(sorted(formal.types))}"
+                f"but must be one of {_choices(formal.types)}"
             )
         earlier = actual if formal.variable is None else bound.setdefault(formal.variable, actual)
         if earlier is not actual and conflict(earlier, actual):
@@ -50,6 +53,11 @@ def bind_inputs(node: Node, schema: Schema, inputs: list[ValueType]) -> dict[str
                 f"the type of an earlier input, which is {describe(earlier)}"
             )
     return bound
+
+
+def _choices(types: frozenset[str]) -> str:
+    elements = [name[7:-1] for name in types if name.startswith("tensor(")]
+    return ", ".join(sorted(elements or types))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -46,33 +46,35 @@ def detach_payloads(stream: BinaryIO, size: int) -> tuple[bytes, dict[bytes, Arr
     What does not look like protobuf is passed on unchanged, for the real parser to refuse.
     """
     payloads: dict[bytes, Array] = {}
+    return _rewrite(stream, payloads, "model", size, 0), payloads
 
-    def rewrite(message: str, end: int, depth: int) -> bytes:
-        if message == "payload":
-            token = os.urandom(16)
-            payloads[token] = read_bytes(stream, end - stream.tell())
-            return token
-        pieces = []
-        # A message of many tiny fields holds no weights, and Python would be slow to walk it.
-        for _ in range(64 + (end - stream.tell()) // 256):
-            start = stream.tell()
-            header = _read_header(stream)
-            body = stream.tell()
-            if header is None or body + header[1] > end:
-                stream.seek(start)
-                break
-            tag, length = header
-            inner = _ROUTES[message].get(tag >> 3)
-            if inner and length >= _LARGE and depth < _MAX_DEPTH:
-                content = rewrite(inner, body + length, depth + 1)
-                pieces += [_varint(tag), _varint(len(content)), content]
-            else:
-                stream.seek(start)
-                pieces.append(stream.read(body + length - start))
-        pieces.append(stream.read(end - stream.tell()))
-        return b"".join(pieces)
 
-    return rewrite("model", size, 0), payloads
+def _rewrite(
+    stream: BinaryIO, payloads: dict[bytes, Array], message: str, end: int, depth: int
+) -> bytes:
+    if message == "payload":
+        token = os.urandom(16)
+        payloads[token] = read_bytes(stream, end - stream.tell())
+        return token
+    pieces = []
+    # A message of many tiny fields holds no weights, and Python would be slow to walk it.
+    for _ in range(64 + (end - stream.tell()) // 256):
+        start = stream.tell()
+        header = _read_header(stream)
+        body = stream.tell()
+        if header is None or body + header[1] > end:
+            stream.seek(start)
+            break
+        tag, length = header
+        inner = _ROUTES[message].get(tag >> 3)
+        if inner and length >= _LARGE and depth < _MAX_DEPTH:
+            content = _rewrite(stream, payloads, inner, body + length, depth + 1)
+            pieces += [_varint(tag), _varint(len(content)), content]
+        else:
+            stream.seek(start)
+            pieces.append(stream.read(body + length - start))
+    pieces.append(stream.read(end - stream.tell()))
+    return b"".join(pieces)
 
 
 def promised_size(stream: BinaryIO) -> int | None:

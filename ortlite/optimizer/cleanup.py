@@ -12,17 +12,19 @@ from ortlite.optimizer.identities import remove_identities
 
 # What one round folds can tell the next a shape, and that a branch. Real models need two or three.
 _MAX_ROUNDS = 8
+_FOLDING_BUDGET = 1 << 23  # elements
 
 
 def clean_up(graph: Graph) -> None:
     """Simplifies one level of a graph in place. Its inputs and outputs keep their names."""
     remove_dead_code(graph)
+    budget = _FOLDING_BUDGET
     for _ in range(_MAX_ROUNDS):
         fold_shapes(graph)
         remove_identities(graph)
         remove_dead_code(graph)
         before = list(graph.nodes)
-        fold_constants(graph)
+        budget = fold_constants(graph, budget)
         fold_branches(graph)
         if graph.nodes == before:
             break

@@ -21,23 +21,32 @@ from ortlite.kernels.registry import find_kernel
 from ortlite.kernels.sparse.elementwise import BINARY, UNARY
 from ortlite.optimizer.renaming import redirect
 
-# By how many elements results may outgrow their operands: one node's, and all together.
-_NODE_GROWTH = 1 << 20
-_GRAPH_GROWTH = 1 << 23
+_NODE_GROWTH = 1 << 20  # by how many elements a node's results may outgrow its operands
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_MOVES_ENTRIES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES_ENTRIES = (
+    "Concat",
+    "Flatten",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 def is_random(node: Node) -> bool:
     return node.op_type.startswith(_RANDOM)
 
 
-def fold_constants(graph: Graph) -> None:
-    """A weight that only a folded node read is freed at once, and passes its name on."""
+def fold_constants(graph: Graph, budget: int) -> int:
+    """Lets results outgrow their operands by `budget` elements in all, and returns what is left.
+
+    A weight that only a folded node read is freed at once, and passes its name on.
+    """
     readers = Counter(graph.outputs + [name for node in graph.nodes for name in node.reads()])
     renamed: dict[str, str] = {}
-    budget = _GRAPH_GROWTH
     kept = []
     for node in graph.nodes:
         redirect(node, renamed)
@@ -46,19 +55,22 @@ def fold_constants(graph: Graph) -> None:
         if (results := _evaluate(node, graph, room)) is None:
             kept.append(node)
             continue
-        budget -= max(0, sum(map(_stored, results.values())) - sum(sizes.values()))
+        growth = sum(map(_stored, results.values())) - sum(sizes.values())
+        budget -= min(max(growth, 0), budget)
+        sparse = [name for name in sizes if isinstance(graph.constants.get(name), SparseTensor)]
         readers.subtract(node.inputs)
         for name in filter(None, sizes):
             if not readers[name]:
                 del graph.constants[name]
 
         # explain() then calls a transposed or masked weight what the user calls it.
-        weight, output = max(sizes, key=sizes.__getitem__), node.outputs[0]
+        weight, output = max(sparse or sizes, key=sizes.__getitem__), node.outputs[0]
         if weight and output and not readers[weight] and output not in graph.outputs:
             renamed[output], readers[weight] = weight, readers[output]
             graph.types.pop(weight, None)
         graph.constants.update({renamed.get(name, name): value for name, value in results.items()})
     graph.nodes = kept
+    return budget
 
 
 def _stored(value: Constant | None) -> int:

@@ -118,6 +118,7 @@ def run_ort(model, feeds=None):
     ort = pytest.importorskip("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    options.enable_mem_reuse = False  # which assumes that dimensions of one name are equal
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
