@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -42,6 +43,7 @@ class Executor:
         self.output_names = tuple(graph.outputs)
         self.device = Device.parse(settings.device)
         self._team = Team(settings.threads)
+        self._with_team = contextvars.Context().run(_context_with, self._team)
         with self._team.activate():
             self.program = plan(graph, settings)
         self.defaults = {name: read_only(value) for name, value in graph.defaults.items()}
@@ -67,8 +69,7 @@ class Executor:
             context.check_stop()
         try:
             values = self._read(feeds)
-            with self._team.activate():
-                self.program.run(values, outputs, context)
+            self._with_team.copy().run(self.program.run, values, outputs, context)
             taken: set[int] = set()
             types = self.output_types
             results = [result(name, values[name], types[name], taken) for name in outputs]
@@ -126,6 +127,12 @@ class Executor:
             raise invalid_argument(
                 f"the model has no input {_listed(unknown)}; it takes {_listed(self.input_types)}"
             )
+
+
+def _context_with(team: Team) -> contextvars.Context:
+    """Entering a copy of this is quicker than `with`, and Ctrl-C cannot leave it half done."""
+    with team.activate():
+        return contextvars.copy_context()
 
 
 def _checked(options: RunOptions | None) -> RunOptions | None:

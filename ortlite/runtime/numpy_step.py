@@ -27,7 +27,8 @@ class NumpyStep(Step):
         self._node = node
         self._prepared = prepare(node)
         self._weights = {n: graph.constants[n] for n in self.inputs if n in graph.constants}
-        self._sparse_operands = [n for n in dict.fromkeys(self.inputs) if _is_sparse(n, graph)]
+        candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
+        self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
         self._reason = reason or _why_not_generated(node, graph, settings)
         self._row: ExplainRow | None = None
 
@@ -49,7 +50,7 @@ class NumpyStep(Step):
             if not self._sparse_operands:
                 return [row]
             kept_sparse = find_kernel(self._node, "sparse") is not None
-        names = ", ".join(map(repr, self._sparse_operands)) or "a sparse operand"
+        names = ", ".join(map(repr, self._sparse_operands)) or "an operand that was sparse in a run"
         if kept_sparse:
             return [
                 dataclasses.replace(row, kind="sparse", reason=f"reads {names} as it is stored")

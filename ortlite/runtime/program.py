@@ -75,7 +75,7 @@ def read_only(value: Any) -> Any:
     """A view of a host value that cannot be written through, nor can any view of that view."""
     if isinstance(value, np.ndarray):
         value = value.view()
-        value.setflags(write=False)
+        value.setflags(False)  # by position: the keyword costs more than the view
     elif isinstance(value, SparseTensor) and value.device.is_host:
         return with_values(value, read_only(value.values.numpy()))
     return value

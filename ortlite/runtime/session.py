@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import onnx
 
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.status import Error, StatusCode
@@ -28,13 +25,14 @@ from ortlite.runtime.options import (
 from ortlite.runtime.process import available_cores, return_freed_memory
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.signature import NodeArg, node_arg
+from ortlite.runtime.source import lasting
 
 
 class InferenceSession:
     """A model, ready to run from any number of threads.
 
-    A session pickles as what it was made from. So one made from a path needs that file wherever it
-    is unpickled, and one made from bytes or a ModelProto keeps a copy of them.
+    A session pickles as its model and options. For that, one made from bytes or a ModelProto keeps
+    them in memory; one made from a path reads the file again.
 
     Args:
         model: The path of an ONNX file, its bytes, or a ModelProto.
@@ -54,7 +52,7 @@ class InferenceSession:
         check_options(options)
         self._options = copy.deepcopy(options)
         self._load(model, providers)
-        self._source = _lasting(model)
+        self._source = lasting(model)
 
     def run(
         self,
@@ -139,10 +137,3 @@ class InferenceSession:
         return_freed_memory()
         if profiler is not None:
             profiler.record_phase("session_initialization", start)
-
-
-def _lasting(source: Source) -> Source:
-    """What will give the same model again, whatever the caller then does to `source`."""
-    if isinstance(source, str | os.PathLike):
-        return os.path.join(os.getcwd(), os.fsdecode(source))
-    return copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else bytes(source)
