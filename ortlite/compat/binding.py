@@ -149,4 +149,4 @@ def _at_address(
     if dtype.hasobject or not isinstance(address, int) or address <= 0:
         raise errors.InvalidArgument(f"{name!r} cannot be {dtype} at the address {address!r}")
     memory = (ctypes.c_char * nbytes).from_address(address)
-    return OrtValue(np.frombuffer(memory, dtype).reshape(sizes))
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))

@@ -119,7 +119,7 @@ class OrtValue:
         return np.asarray(tensor if tensor.device.is_host else to_device(tensor, CPU))
 
     def as_sparse_tensor(self) -> SparseTensor:
-        if not self.is_sparse_tensor():
+        if not isinstance(self._value, core.SparseTensor):
             raise self._is_not("a sparse tensor")
         return SparseTensor(self._value)
 
