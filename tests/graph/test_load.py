@@ -80,7 +80,7 @@ def test_opset_that_does_not_exist(opset, message):
 
 def test_name_that_is_not_text():
     data = make_model([node("Neg", "xyz")], {"xyz": X}).SerializeToString()
-    with pytest.raises(ortlite.Error, match="not UTF-8|not an ONNX model"):
+    with pytest.raises(ortlite.Error, match=r"not UTF-8|not an ONNX model"):
         load_model(data.replace(b"xyz", b"x\xffz"))
 
 

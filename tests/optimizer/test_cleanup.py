@@ -187,7 +187,8 @@ def test_random_nodes_are_not_merged():
 
 def test_subgraphs_follow_renamed_and_folded_values():
     body = """a = Neg(x)  b = Identity(a)  t = Transpose(w)  z = Identity(a)
-        y = If(test) <then_branch = p () => (r) { r = MatMul(b, t) }, else_branch = q () => (b) {}>"""
+        y = If(test) <then_branch = p () => (r) { r = MatMul(b, t) },
+                      else_branch = q () => (b) {}>"""
     model = model_of(body, "y, z", "float[n, 3] x, bool test", w=sparse_initializer(W))
     assert operators(model) == "Neg If"
     assert_same(run(model, test=np.array(True)), [-X @ W.T, -X])
