@@ -19,9 +19,8 @@ import sys, numpy
 from fastembed import TextEmbedding
 
 folder, output = sys.argv[1:]
-model = TextEmbedding(
-    "sentence-transformers/all-MiniLM-L6-v2", cache_dir=folder, specific_model_path=folder, threads=1
-)
+name = "sentence-transformers/all-MiniLM-L6-v2"
+model = TextEmbedding(name, cache_dir=folder, specific_model_path=folder, threads=1)
 texts = ["Zeros cost nothing.", "A second, longer sentence, so that the first one is padded.", ""]
 numpy.save(output, list(model.embed(texts)))
 print(type(model.model.model).__module__)
@@ -33,8 +32,9 @@ from piper import PiperVoice, SynthesisConfig
 
 model, config, output = sys.argv[1:]
 voice = PiperVoice.load(model, config)
+no_noise = SynthesisConfig(noise_scale=0, noise_w_scale=0)
 with wave.open(output, "wb") as file:
-    voice.synthesize_wav("Zeros cost nothing.", file, SynthesisConfig(noise_scale=0, noise_w_scale=0))
+    voice.synthesize_wav("Zeros cost nothing.", file, no_noise)
 print(type(voice.session).__module__)
 """
 

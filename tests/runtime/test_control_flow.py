@@ -42,17 +42,20 @@ LOOP = """g (int64 count, bool go, float[n, 4] x) => (float[n, 4] y, float[t, n,
     >
 }"""
 
-SCAN = """g (float[a, b] s, float[p, q, r] x, float[p, q, r] z) => (float[a, b] y, float[e, f, h] all) {
+SCAN = """
+g (float[a, b] s, float[p, q, r] x, float[p, q, r] z) => (float[a, b] y, float[e, f, h] all) {
     y, all = Scan(s, x, z) <
         num_scan_inputs = 2, ATTRIBUTES
-        body = step (float[a, b] t, float[a, b] u, float[a, b] v) => (float[a, b] n, float[a, b] o) {
+        body = step (float[a, b] t, float[a, b] u, float[a, b] v)
+            => (float[a, b] n, float[a, b] o) {
             o = Sub(t, u)
             n = Add(o, v)
         }
     >
 }"""
 
-BATCHED_SCAN = """g (int64[2] n, float[2, 3] s, float[2, 5, 3] x) => (float[2, 3] y, float[2, 5, 3] all) {
+BATCHED_SCAN = """
+g (int64[2] n, float[2, 3] s, float[2, 5, 3] x) => (float[2, 3] y, float[2, 5, 3] all) {
     y, all = Scan(LENGTHS, s, x) <
         num_scan_inputs = 1, directions = [DIRECTION],
         body = step (float[3] t, float[3] u) => (float[3] next, float[3] o) {
