@@ -77,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _naming_a_file(message: str, arguments: argparse.Namespace) -> str:
     """`message`, led by the model's path unless it is about that file or another already."""
     files = [str(value) for value in vars(arguments).values() if isinstance(value, os.PathLike)]
-    files += [text.rpartition("=")[2] for text in getattr(arguments, "input", [])]
+    files += [text.split("=", 1)[-1] for text in getattr(arguments, "input", [])]
     leads = (f"{verb}{file}" for file in files for verb in ("", "cannot write ", "cannot draw "))
     if "model" not in arguments or message.startswith(tuple(leads)):
         return message

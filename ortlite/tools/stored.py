@@ -101,9 +101,9 @@ def product_weights(model: ModelProto) -> dict[str, set[str]]:
                 reached = list(_WEIGHT_INPUTS.get(node.op_type, ()))
             for index in inputs.keys() & reached:
                 readers[inputs[index]].add(node.name)
-            if node.op_type in _TRANSPARENT and inputs and node.output[:1]:
-                if node.output[0] in readers:
-                    readers[inputs[0]] |= readers[node.output[0]]
+            if node.op_type in _TRANSPARENT and inputs:
+                for name in readers.keys() & node.output:
+                    readers[inputs[0]] |= readers[name]
             for graph in subgraphs(node):
                 trace(graph.node, readers)
 

@@ -1,0 +1,161 @@
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import scipy.io
+import scipy.sparse
+from onnx import helper, numpy_helper
+
+from tests.support.devices import DEVICES
+from tests.support.models import make_model, node, prune, sparse_initializer, sparse_type
+from tests.support.perceptron import assert_perceptron_result
+
+X = prune(np.random.default_rng(0).standard_normal((3, 64), np.float32), 0.7)
+
+
+def write_json(path, value, encoding="utf-8"):
+    Path(path).write_text(json.dumps(value), encoding)
+
+
+def write_proto(path, message):
+    Path(path).write_bytes(message.SerializeToString())
+
+
+WRITERS = {
+    "x.npy": lambda path: np.save(path, np.asfortranarray(X).astype(">f4")),
+    "named.npz": lambda path: np.savez(path, x=X),
+    "unnamed.npz": lambda path: np.savez_compressed(path, X),
+    "scipy.npz": lambda path: scipy.sparse.save_npz(path, scipy.sparse.csc_array(X)),
+    "dense.pb": lambda path: write_proto(path, numpy_helper.from_array(X)),
+    "sparse.pb": lambda path: write_proto(path, sparse_initializer(X)),
+    "dense.mtx": lambda path: scipy.io.mmwrite(path, X),
+    "sparse.mtx": lambda path: scipy.io.mmwrite(path, scipy.sparse.coo_array(X)),
+    "list.JSON": lambda path: write_json(path, X.tolist(), "utf-8-sig"),
+    "a=b.json": lambda path: write_json(path, {"x": X.tolist()}, "utf-16"),
+}
+
+
+@pytest.mark.parametrize("prefix", ["x=", ""])
+@pytest.mark.parametrize("file", WRITERS)
+def test_every_format_gives_the_same_result(cli, file, prefix):
+    WRITERS[file](file)
+    outcome = cli(f"run model.onnx --input {prefix}{file} --output y.npz")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert_perceptron_result(np.load("y.npz")["y"], X)
+
+
+@pytest.mark.parametrize("file", WRITERS)
+def test_a_damaged_file_gives_a_result_or_one_line(cli, file):
+    WRITERS[file](file)
+    whole = Path(file).read_bytes()
+    for size in (0, 3, len(whole) // 2):
+        Path(file).write_bytes(whole[:size])
+        assert cli(f"run model.onnx --input x={file}").error.startswith(file)
+    random = np.random.default_rng(0)
+    for _ in range(8):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[random.integers(0, 150, 2)] = random.integers(0, 256, 2)
+        damaged.tofile(file)
+        outcome = cli(f"run model.onnx --input x={file} --json")
+        assert outcome.status == 0 or outcome.err.splitlines()[-1].startswith("ortlite: error:")
+
+
+class Tripwire:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def test_nothing_is_unpickled(cli):
+    objects = np.array([Tripwire()], object)
+    np.save("objects.npy", objects)
+    np.savez("objects.npz", x=objects)
+    np.savez("scipy.npz", format="csr", shape=(1, 1), data=objects, indices=[0], indptr=[0, 1])
+    Path("pickle.npy").write_bytes(pickle.dumps(Tripwire()))
+    for file in ("objects.npy", "objects.npz", "scipy.npz", "pickle.npy"):
+        assert "pickle" in cli(f"run model.onnx --input x={file}").error.removeprefix(file)
+    assert not Path("unpickled").exists()
+
+
+@pytest.fixture
+def two_inputs(cli):
+    ends = dict.fromkeys(["a=1", "b"], (np.int64, ["batch", "length"]))
+    onnx.save(make_model([node("Sub", "a=1 b")], ends), "two.onnx")
+    write_json("a.json", [[5, 7]])
+    write_json("both.json", {"b": [[1, 2]], "a=1": [[5, 7]]})
+
+
+@pytest.mark.usefixtures("two_inputs")
+@pytest.mark.parametrize("inputs", ["both.json", "a=1=a.json --input b=both.json"])
+def test_several_inputs(cli, inputs):
+    (output,) = cli(f"run two.onnx --json --input {inputs}").json["outputs"]
+    assert (output["type"], output["shape"], output["first_values"]) == ("int64", [1, 2], [4, 5])
+
+
+@pytest.mark.usefixtures("two_inputs")
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ("a.json", "a.json: say which of 'a=1', 'b' it is"),
+        ("c=a.json", "two.onnx: it has no input 'c'"),
+        ("b=a.json", "'a=1'"),
+        ("b=a.json --input both.json", "input 'b' is given twice"),
+        ("b=absent.npy", "absent.npy: No such file"),
+        ("b=a.csv", "a.csv: an input file's name must end in .npy"),
+    ],
+)
+def test_wrong_inputs(cli, inputs, message):
+    assert message in cli(f"run two.onnx --input {inputs}").error
+
+
+@pytest.mark.usefixtures("two_inputs")
+@pytest.mark.parametrize(
+    ("option", "shape"), [("", [1, 64]), ("--shape length=9", [1, 9]), ("--shape b=2x5", [2, 5])]
+)
+def test_random_inputs_are_seeded_and_announced(cli, option, shape):
+    first, second = (cli(f"run two.onnx --json {option}") for _ in range(2))
+    assert "seeded random inputs" in first.err
+    assert first.json["outputs"][0]["shape"] == shape
+    assert first.json["outputs"] == second.json["outputs"]
+
+
+def test_every_kind_of_output_is_written_safely(cli):
+    weights = {
+        "../../up": np.array([np.nan, 1], np.float32),
+        "file": np.array(["a", "é"], object),
+        "/half": np.array([1.5], ml_dtypes.bfloat16),
+        "s": sparse_initializer(np.array([[0, 0, 4], [0, 0, 0]], np.int32)),
+    }
+    outputs = dict.fromkeys(weights) | {
+        "s": sparse_type(np.int32, (2, 3)),
+        "list": helper.make_sequence_type_proto(helper.make_tensor_type_proto(1, None)),
+    }
+    nodes = [node("SequenceConstruct", ["../../up"], "list")]
+    onnx.save(make_model(nodes, (), outputs, weights), "kinds.onnx")
+    outputs = cli("run kinds.onnx --output y.npz --json").json["outputs"]
+    assert outputs[0]["first_values"] == ["nan", 1]
+    assert "1 item" in cli("run kinds.onnx").out
+    with zipfile.ZipFile("y.npz") as archive:
+        assert not any(name.startswith(("/", "../")) for name in archive.namelist())
+    written = {key: array.tolist() for key, array in np.load("y.npz").items()}
+    assert written.pop("..%2F..%2Fup")[1] == written.pop("list/0")[1] == 1
+    assert written == {
+        "file": ["a", "é"],
+        "%2Fhalf": [1.5],
+        "s/values": [4],
+        "s/indices": [[0, 2]],
+        "s/shape": [2, 3],
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+def test_the_profile_shows_steps_on_the_chosen_device(cli, device):
+    np.save("x.npy", X)
+    cli(f"run model.onnx --input x.npy --output y.npz --device {device} --profile trace.json")
+    assert_perceptron_result(np.load("y.npz")["y"], X)
+    steps = {event["name"]: event for event in json.loads(Path("trace.json").read_text())}
+    assert steps["head"]["args"]["device"].startswith(device.split(":")[0])
