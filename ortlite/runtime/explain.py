@@ -21,7 +21,7 @@ class ExplainRow:
         kind: "sparse" skips zeros, "dense" is a generated or device kernel that does not,
             "numpy" is ortlite's NumPy kernel, and "reference" is onnx's slow evaluator.
         device: Where it runs, such as "cpu" or "opencl:0".
-        weights: The names of the constants that it uses.
+        weights: The names of the weights that it uses.
         density: The share of its main weight that is not zero, or None without one.
         weight_bytes: The memory that its weights take, as they are stored.
         reason: Why it runs this way.

@@ -15,7 +15,8 @@ from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
 
-_PRODUCTS = ("MatMul", "Gemm")
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_FEW = 16
 
 
 class NumpyStep(Step):
@@ -26,7 +27,7 @@ class NumpyStep(Step):
         self.outputs = [name for name in node.outputs if name]
         self._node = node
         self._prepared = prepare(node)
-        self._weights = {n: graph.constants[n] for n in self.inputs if n in graph.constants}
+        self._weights = {n: graph.constants[n] for n in self.inputs if is_weight(n, graph)}
         candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
         self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
         self._reason = reason or _why_not_generated(node, graph, settings)
@@ -60,7 +61,7 @@ class NumpyStep(Step):
 
     def _dense_row(self) -> ExplainRow:
         weights = self._weights.values()
-        largest = max(weights, key=lambda weight: np.prod(weight.shape, dtype=float), default=None)
+        largest = max(weights, key=lambda weight: weight.size, default=None)
         slow = "ortlite has no kernel for it, so onnx's slow reference evaluator runs it"
         return ExplainRow(
             self._node.name,
@@ -73,15 +74,23 @@ class NumpyStep(Step):
         )
 
 
+def is_weight(name: str, graph: Graph) -> bool:
+    """Whether `name` is a constant worth reporting: not a scalar, a shape or a list of axes."""
+    constant = graph.constants.get(name)
+    if not isinstance(constant, np.ndarray):
+        return constant is not None
+    is_setting = constant.ndim == 1 and constant.dtype == np.int64 and constant.size <= _FEW
+    return constant.ndim > 0 and not is_setting
+
+
 def _is_sparse(name: str, graph: Graph) -> bool:
     stored = graph.constants.get(name, graph.defaults.get(name))
     return isinstance(stored, SparseTensor) or graph.type_of(name).kind == "sparse_tensor"
 
 
 def _density(weight: Constant) -> float | None:
-    size = float(np.prod(weight.shape, dtype=float))
     stored = weight.values.numpy() if isinstance(weight, SparseTensor) else weight
-    return np.count_nonzero(nonzero_mask(stored)) / size if size else None
+    return int(np.count_nonzero(nonzero_mask(stored))) / weight.size if weight.size else None
 
 
 def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:

@@ -49,6 +49,12 @@ def test_the_reason_names_what_stands_in_the_way():
     assert "also a graph input" in row.reason
 
 
+def test_shapes_and_scalars_are_not_weights():
+    nodes = [node("Reshape", "x shape", "flat"), node("Mul", "flat zero")]
+    session = session_of(nodes, {"shape": np.array([0, -1]), "zero": np.float32(0)}, **AS_WRITTEN)
+    assert [(row.weights, row.density) for row in session.explain()] == [((), None)] * 2
+
+
 def test_a_dense_copy_of_a_sparse_weight_is_reported():
     nodes = [node("CumSum", "w x", name="sums")]
     session = session_of(nodes, {"w": sparse_initializer(WEIGHT)}, np.array(0))
