@@ -43,7 +43,7 @@ def full(value: Any, shape: Any, dtype: npt.DTypeLike | None = None) -> Any:
 def one_hot(
     indices: Any, on: Any, off: Any, depth: Any, axis: int = -1, dtype: npt.DTypeLike | None = None
 ) -> Any:
-    """A new axis of size `depth`, `on` at each index. One out of range, or negative, is all `off`."""
+    """A new axis of size `depth`, `on` at each index. One out of range gives all `off`."""
     operands = {"indices": indices, "on": on, "off": off, "depth": depth}
     return call_on_host("one_hot", operands, axis=integer(axis, "axis"), dtype=type_code(dtype))
 

@@ -9,12 +9,16 @@ from ortlite.optimizer.convolution_scales import fold_convolution_scales
 from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.densify import densify_constants
 from ortlite.optimizer.placement import place_on_device
+from ortlite.optimizer.quantization import lower_quantization
+from ortlite.optimizer.relay import lower_relay
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.window_padding import fold_window_padding
 
 
 def optimize(graph: Graph, settings: Settings) -> None:
     """Rewrite one level of a graph in place. A subgraph has its turn when it is planned."""
+    if settings.optimize:
+        lower_relay(graph)
     if not settings.sparse_kernels:
         densify_constants(graph)
     if settings.optimize:
@@ -28,5 +32,6 @@ def _simplify(graph: Graph) -> None:
     clean_up(graph)
     expand_batch_normalization(graph)
     fold_convolution_scales(graph)
+    lower_quantization(graph)  # after that, which would spoil its whole-number weights
     fold_window_padding(graph)
     remove_dead_code(graph)

@@ -3,11 +3,12 @@
 The matrix comes as the three arrays of CSR or BSR, or as one SparseTensor.
 """
 
+import math
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.element_types import nonzero_mask
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
@@ -97,16 +98,14 @@ def sparse_conv2d(
 ) -> Dense:
     if dense.ndim != 4:
         raise ValueError(f"the dense operand must have rank 4, as {layout}")
-    channels, taps = dense.shape[layout.index("C")], (kernel_size, kernel_size)
-    if data.ndim == 2 and not isinstance(data, SparseTensor):
-        data = data.reshape((*data.shape, 1))
-    matrix = _matching(dense, data, indices, indptr, channels * kernel_size**2)
+    channels = dense.shape[layout.index("C")]
+    _check_types(dense, data)
+    matrix, shape = read_filters(data, indices, indptr, channels, layout, kernel_size)
     pads = (kernel_size // 2,) * 2
     weight_format = "KYXC" if layout == "NHWC" else "KCYX"
     problem = ConvolutionProblem(
         FORWARD, layout, weight_format, layout, pad_start=pads, pad_end=pads
     )
-    shape = (matrix.shape[0], *((*taps, channels) if layout == "NHWC" else (channels, *taps)))
     if (device := _device(dense, data, indices, indptr)) != CPU:
         from ortlite.kernels.device import relay
 
@@ -118,14 +117,12 @@ def read_matrix(
     data: Given, indices: Given | None, indptr: Given | None, columns: int | None
 ) -> SparseTensor:
     """The validated sparse operand. Three arrays make a square matrix unless `columns` is given."""
-    if indices is None and indptr is None and isinstance(data, SparseTensor):
-        if data.ndim != 2:
-            raise ValueError("the sparse operand must be a matrix")
+    if indices is None and indptr is None and data.ndim == 2:
         if columns not in (None, data.shape[1]):
             raise ValueError(f"the sparse matrix has {data.shape[1]} columns, but needs {columns}")
-        return data
+        return data if isinstance(data, SparseTensor) else as_csr(_on_host(data))
     if indices is None or indptr is None:
-        raise ValueError("pass the sparse matrix as data, indices and indptr, or as a SparseTensor")
+        raise ValueError("pass the sparse matrix as data, indices and indptr, or as one matrix")
     if data.ndim not in (1, 3):
         raise ValueError("data must be [entries] for CSR, or [blocks, rows, columns] for BSR")
     if indptr.ndim != 1 or indptr.size == 0:
@@ -134,6 +131,17 @@ def read_matrix(
     build = SparseTensor.from_bsr if data.ndim == 3 else SparseTensor.from_csr
     shape = (rows, rows if columns is None else columns)
     return build(_on_host(data), _on_host(indices), _on_host(indptr), shape, duplicates="sum")
+
+
+def read_filters(
+    data: Given, indices: Given | None, indptr: Given | None, channels: int, layout: str, size: int
+) -> tuple[SparseTensor, Shape]:
+    """The matrix of `sparse_conv2d`, and its shape as a KYXC or KCYX weight."""
+    if data.ndim == 2 and indices is not None:
+        data = _on_host(data)[:, :, None]
+    matrix = read_matrix(data, indices, indptr, channels * size * size)
+    inner = (size, size, channels) if layout == "NHWC" else (channels, size, size)
+    return matrix, (matrix.shape[0], *inner)
 
 
 def without_padding(matrix: SparseTensor, indptr: Array) -> SparseTensor:
@@ -152,12 +160,16 @@ def without_padding(matrix: SparseTensor, indptr: Array) -> SparseTensor:
 def _matching(
     dense: Given, data: Given, indices: Given | None, indptr: Given | None, columns: int
 ) -> SparseTensor:
+    _check_types(dense, data)
+    return read_matrix(data, indices, indptr, columns)
+
+
+def _check_types(dense: Given, data: Given) -> None:
     if dense.dtype != data.dtype or dense.dtype.kind in "Ob":
         raise ValueError(
             f"the dense operand is {dense.dtype} and the sparse one {data.dtype}, but they need "
             "one numeric type"
         )
-    return read_matrix(data, indices, indptr, columns)
 
 
 def _features(dense: Given) -> int:
@@ -176,7 +188,7 @@ def _multiply(
     x = dense if isinstance(dense, SparseTensor) else _on_host(dense)
     if left:
         return _on_host(product(matrix, x, transpose_b=True))
-    rows = reshaped(x, (int(np.prod(x.shape[:-1])), x.shape[-1]))
+    rows = reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     result = _on_host(product(rows, matrix, transpose_b=True))
     return result.reshape(*x.shape[:-1], matrix.shape[0])
 

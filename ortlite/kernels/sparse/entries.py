@@ -1,4 +1,4 @@
-"""Applying a dense function to a sparse tensor: to its entries, and once to the zero between them."""
+"""A dense function of a sparse tensor: apply it to the entries, and once to the zero between."""
 
 from __future__ import annotations
 
@@ -69,8 +69,13 @@ def transposed(x: SparseTensor, perm: Sequence[int] | None = None) -> SparseTens
     coordinates = np.unravel_index(positions, x.shape)
     axes = reversed(range(x.ndim)) if perm is None else perm
     moved = np.ravel_multi_index([coordinates[axis] for axis in axes], shape)
-    order = np.argsort(moved)
-    return from_linear_entries(moved[order], values[order], shape)
+    return from_unsorted(moved, values, shape)
+
+
+def from_unsorted(positions: Array, values: Array, shape: Shape) -> SparseTensor:
+    """COO from flat positions that are in range and unique."""
+    order = np.argsort(positions)
+    return from_linear_entries(positions[order], values[order], shape)
 
 
 def dense(x: Operand) -> Array:

@@ -14,6 +14,7 @@ from ortlite.kernels.registry import sparse_kernel
 from ortlite.kernels.sparse.entries import (
     Operand,
     dense,
+    from_unsorted,
     is_better_dense,
 )
 from ortlite.sparse.host import densify, from_linear_entries, linear_entries
@@ -36,11 +37,10 @@ def gather(table: SparseTensor, indices: Array, axis: int) -> Operand:
     chosen = _resolve(indices.reshape(-1), table.shape[axis], axis)
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     if axis == 0:
-        positions, values = _gather_rows(table, chosen)
+        result = from_linear_entries(*_gather_rows(table, chosen), shape)
     else:
-        positions, values = _gather_inner(table, chosen, axis)
-    result = from_linear_entries(positions, values, shape)
-    return densify(result) if is_better_dense(shape, values.size) else result
+        result = from_unsorted(*_gather_inner(table, chosen, axis), shape)
+    return densify(result) if is_better_dense(shape, result.nnz) else result
 
 
 def _resolve(indices: Array, size: int, axis: int) -> Array:
@@ -84,5 +84,4 @@ def _gather_inner(table: SparseTensor, chosen: Array, axis: int) -> tuple[Array,
     ordered = chosen[by_index]
     takers, entries = _runs(ordered.searchsorted(index), ordered.searchsorted(index, "right"))
     moved = (outer[entries] * chosen.size + by_index[takers]) * inner + offsets[entries]
-    order = np.argsort(moved)
-    return moved[order], values[entries[order]]
+    return moved, values[entries]

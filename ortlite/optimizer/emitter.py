@@ -1,0 +1,50 @@
+"""Spelling one node as several."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ortlite.graph.ir import Constant, Graph, Node
+from ortlite.optimizer.renaming import copy_of
+
+OPSET = 13
+
+
+class Emitter:
+    """Collects a graph's new nodes. Run type inference once they are in place."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.stem = ""  # of the new names
+        self._readers = Counter(graph.outputs + [x for node in graph.nodes for x in node.reads()])
+
+    def __call__(self, op_type: str, *inputs: str | Constant | float, **attributes: Any) -> str:
+        """Add a node of opset 13, and return its result's name. A plain number is float32."""
+        output = self.graph.fresh_name(f"{self.stem}/{op_type}")
+        names = [self._name(each) for each in inputs]
+        self.nodes.append(Node(op_type, names, [output], attributes, version=OPSET, name=output))
+        return output
+
+    def copy(self, source: str, output: str) -> None:
+        if output:
+            self.nodes.append(copy_of(source, output, self.graph.fresh_name(f"{self.stem}/result")))
+
+    def weight(self, original: str, value: Constant) -> str:
+        """Another form of a constant. It takes over the name, which `explain()` shows, and frees
+        the original, if only the node that is being replaced reads that."""
+        name = original if self._readers[original] == 1 else self.graph.fresh_name(original)
+        self.graph.constants[name] = value
+        self.graph.types.pop(name, None)
+        return name
+
+    def _name(self, value: str | Constant | float) -> str:
+        if isinstance(value, str):
+            return value
+        name = self.graph.fresh_name(f"{self.stem}/constant")
+        constant = np.array(value, np.float32) if isinstance(value, int | float) else value
+        self.graph.constants[name] = constant
+        return name
