@@ -51,6 +51,10 @@ class Stage(NamedTuple):
     calls: Sequence[Call]
     scratch_bytes: int = 0
 
+    def slots(self) -> set[int]:
+        arguments = (argument for call in self.calls for argument in call.arguments)
+        return {argument.slot for argument in arguments if isinstance(argument, Linear)}
+
 
 def piece(total: int, size: int, axis: int) -> Linear:
     """The length of a task's piece, when grid axis `axis` cuts `total` into pieces of `size`."""

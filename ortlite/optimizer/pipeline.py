@@ -8,7 +8,11 @@ from ortlite.optimizer.cleanup import clean_up
 from ortlite.optimizer.convolution_scales import fold_convolution_scales
 from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.densify import densify_constants
+from ortlite.optimizer.fuse_attention import fuse_attention
+from ortlite.optimizer.fuse_elementwise import fuse_elementwise
+from ortlite.optimizer.fuse_products import fuse_products
 from ortlite.optimizer.placement import place_on_device
+from ortlite.optimizer.product_scales import move_product_scales
 from ortlite.optimizer.quantization import lower_quantization
 from ortlite.optimizer.relay import lower_relay
 from ortlite.optimizer.settings import Settings
@@ -25,6 +29,8 @@ def optimize(graph: Graph, settings: Settings) -> None:
         _simplify(graph)
     if settings.device != "cpu":
         place_on_device(graph, settings.device)
+    if settings.optimize:
+        _fuse(graph, settings)
 
 
 def _simplify(graph: Graph) -> None:
@@ -34,4 +40,13 @@ def _simplify(graph: Graph) -> None:
     fold_convolution_scales(graph)
     lower_quantization(graph)  # after that, which would spoil its whole-number weights
     fold_window_padding(graph)
+    remove_dead_code(graph)
+
+
+def _fuse(graph: Graph, settings: Settings) -> None:
+    """Give what is left on the CPU to generated kernels."""
+    move_product_scales(graph)
+    fuse_products(graph, settings)
+    fuse_elementwise(graph)
+    fuse_attention(graph)
     remove_dead_code(graph)

@@ -7,21 +7,36 @@ import functools
 from ortlite.graph.ir import Graph, Node
 from ortlite.optimizer.pipeline import optimize
 from ortlite.optimizer.settings import Settings
+from ortlite.optimizer.shape_arithmetic import shape_arithmetic
 from ortlite.runtime.control_flow import control_flow_step
 from ortlite.runtime.device_steps import DeviceSteps
 from ortlite.runtime.numpy_step import NumpyStep
+from ortlite.runtime.phases import phases
 from ortlite.runtime.program import Program
+from ortlite.runtime.region import Region, part_of
 from ortlite.runtime.step import Step
+from ortlite.runtime.workspace import Workspaces
 
 
 def plan(graph: Graph, settings: Settings) -> Program:
     """Optimize `graph` in place and choose its steps. The program does not keep the graph."""
     optimize(graph, settings)
     on_device = DeviceSteps(graph, settings)
-    steps = [
-        _node_step(node, graph, settings) if node.device == "cpu" else on_device.step(node)
-        for node in graph.nodes
-    ]
+    once, workspaces = shape_arithmetic(graph), Workspaces()
+    needed = set(graph.outputs)
+    steps: list[Step] = []
+    for nodes, is_region in reversed(
+        phases(graph) if settings.optimize else [(graph.nodes, False)]
+    ):
+        if is_region:
+            outputs = [name for node in nodes for name in node.outputs if name in needed]
+            steps[:0] = [Region(part_of(graph, nodes, outputs), once, settings, workspaces)]
+        else:
+            steps[:0] = [
+                _node_step(node, graph, settings) if node.device == "cpu" else on_device.step(node)
+                for node in nodes
+            ]
+        needed.update(name for node in nodes for name in node.reads())
     return Program(steps, graph.constants, graph.outputs)
 
 

@@ -1,0 +1,163 @@
+"""Binding: turning operations on concrete shapes into a script and a memory plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortlite.codegen.jit import address_of
+from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, Script, Stage
+from ortlite.codegen.target import CACHE_LINE
+from ortlite.framework.arrays import Array, Shape
+from ortlite.kernels.cpu.copying import copy_stage
+from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
+
+_LINE = CACHE_LINE // ITEM
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What is run for one set of input shapes. It is never changed, so runs can share it."""
+
+    script: Script
+    offsets: Array  # of each slot in the workspace
+    workspace_bytes: int
+    input_slots: list[int]
+    outputs: list[View]  # contiguous, each with a slot of its own
+    constants: list[Array]  # whose addresses the script holds
+
+
+class Binder:
+    """Collects the buffers and stages that operations ask for."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.stages: list[Stage] = []
+        self._slot_count = FIRST_FREE_SLOT
+        self._buffer_bytes: dict[int, int] = {}
+        self._input_slots: list[int] = []
+        self._constants: list[Array] = []
+        self._copies: dict[tuple[View, Shape, int], View] = {}
+
+    def input(self, array: Array) -> View:
+        """An array whose address each run supplies, with this one's shape and strides."""
+        view = _view_of(array, self._new_slot(), 0)
+        self._input_slots.append(view.slot)
+        return view
+
+    def constant(self, array: Array) -> View:
+        array = array if array.flags.aligned else array.copy()
+        self._constants.append(array)
+        return _view_of(array, ABSOLUTE, address_of(array))
+
+    def allocate(
+        self, shape: Shape, order: Sequence[int] | None = None, lane_axes: int = 0
+    ) -> View:
+        """A buffer with its axes in `order`, outermost first, that lives while stages use it.
+
+        The last `lane_axes` of them together form a row, which is padded.
+        """
+        strides, size = [0] * len(shape), 1
+        for depth, axis in enumerate(reversed(range(len(shape)) if order is None else order)):
+            if depth == lane_axes:
+                size = pitch(size)
+            strides[axis] = size
+            size *= shape[axis]
+        slot = self._new_slot()
+        self._buffer_bytes[slot] = ITEM * size
+        return View(slot, 0, shape, tuple(strides))
+
+    def allocate_like(self, model: View, shape: Shape | None = None) -> View:
+        """A buffer with the order and padding of `model`, and by default its shape."""
+        order = model.memory_order()
+        lane_axes, lanes = 0, 1
+        for axis in reversed(order):
+            if model.strides[axis] != lanes:
+                padded = model.strides[axis] == pitch(lanes) and model.shape[axis] > 1
+                return self.allocate(shape or model.shape, order, lane_axes if padded else 0)
+            lane_axes, lanes = lane_axes + 1, lanes * model.shape[axis]
+        return self.allocate(shape or model.shape, order)
+
+    def copy(self, source: View, result: View) -> None:
+        self.stages.append(copy_stage(source, result))
+
+    def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
+        """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
+        key = (view, tuple(order), lane_axes)
+        if (result := self._copies.get(key)) is None:
+            result = self._copies[key] = self.allocate(view.shape, order, lane_axes)
+            self.copy(view, result)
+        return result
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        """`view` in another shape, copied if it must be."""
+        return view.reshape(shape) or self.reshape(self.rearranged(view, range(view.ndim)), shape)
+
+    def along(self, view: View, axis: int) -> View:
+        """`view`, or a copy, whose elements along `axis` are adjacent or all the same one."""
+        if view.shape[axis] == 1 or view.strides[axis] in (0, 1):
+            return view
+        axis %= view.ndim
+        order = [*(other for other in view.memory_order() if other != axis), axis]
+        return self.rearranged(view.unbroadcast(), order, 1).broadcast_to(view.shape)
+
+    def finish(self, outputs: Sequence[View]) -> Binding:
+        results = [self._detached(view) for view in outputs]
+        offsets, workspace_bytes = self._place_buffers()
+        return Binding(
+            Script(self.stages),
+            offsets,
+            workspace_bytes,
+            self._input_slots,
+            results,
+            self._constants,
+        )
+
+    def _new_slot(self) -> int:
+        self._slot_count += 1
+        return self._slot_count - 1
+
+    def _detached(self, view: View) -> View:
+        """`view` as a whole buffer outside the workspace, which the caller will own."""
+        if self._buffer_bytes.get(view.slot) != ITEM * view.size or not view.is_contiguous():
+            source, view = view, self.allocate(view.shape)
+            self.copy(source, view)
+        del self._buffer_bytes[view.slot]
+        return view
+
+    def _place_buffers(self) -> tuple[Array, int]:
+        """Put each buffer in the lowest gap that is free from its first stage to its last."""
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for number, stage in enumerate(self.stages):
+            for slot in stage.slots() & self._buffer_bytes.keys():
+                first.setdefault(slot, number)
+                last[slot] = number
+        offsets = np.zeros(self._slot_count, np.int64)
+        live: list[tuple[int, int, int]] = []  # start, end, last stage
+        total = 0
+        for slot, number in first.items():
+            size = -(-self._buffer_bytes[slot] // CACHE_LINE) * CACHE_LINE
+            live = sorted([block for block in live if block[2] >= number])
+            offset = 0
+            for start, end, _ in live:
+                if start - offset >= size:
+                    break
+                offset = end
+            live.append((offset, offset + size, last[slot]))
+            offsets[slot], total = offset, max(total, offset + size)
+        return offsets, total
+
+
+def pitch(lanes: int) -> int:
+    """The distance between rows: an odd count of cache lines, so that they use every cache set."""
+    return lanes if lanes == 1 else (math.ceil(lanes / _LINE) | 1) * _LINE
+
+
+def _view_of(array: Array, slot: int, offset: int) -> View:
+    if type(array) is not np.ndarray or array.dtype != np.float32 or array.size == 0:
+        raise UnbindableError
+    return View(slot, offset, array.shape, tuple([stride // ITEM for stride in array.strides]))

@@ -1,0 +1,136 @@
+"""Binding an expression: on its own, or as the epilogue of another kernel's tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ortlite.codegen.jit import address_of
+from ortlite.codegen.script import Argument, Call, Stage
+from ortlite.codegen.target import current_target
+from ortlite.framework.arrays import Shape
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.copying import copy_call
+from ortlite.kernels.cpu.elementwise_kernel import Inner, Variation, elementwise_kernel
+from ortlite.kernels.cpu.expression import Expression
+from ortlite.kernels.cpu.formulas import REDUCTIONS
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
+
+
+class Elementwise(Operation):
+    """The result keeps the layout of the largest operand."""
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+        self._literals = address_of(expression.literals)
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """The shape that the loops cover."""
+        return broadcast_shapes((1,) * self.expression.rank, *shapes)
+
+    def is_collapsed(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the result has length 1 along the reductions' axis, while an operand has more."""
+        axis = self.expression.axis
+        assert axis is not None
+        operands = [len(shape) >= -axis and shape[axis] > 1 for shape in shapes]
+        if not any(operands):
+            return False
+        spans: list[bool] = []
+        for name, arguments, _, number in self.expression.terms:
+            if name in REDUCTIONS and not spans[arguments[0]]:
+                raise UnbindableError  # Its loop would count one element many times.
+            inherited = name not in REDUCTIONS and any([spans[each] for each in arguments])
+            spans.append(operands[number] if name == "operand" else inherited)
+        return not spans[-1]
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        shapes = [view.shape for view in inputs]
+        shape = self.result_shape(shapes)
+        operands = [view.broadcast_to(shape) for view in inputs]
+        model = max(operands, key=lambda view: view.unbroadcast().size)
+        axis = -1 if self.expression.axis is None else self.expression.axis + len(shape)
+        collapsed = axis >= 0 and self.is_collapsed(shapes)
+        kept = (*shape[:axis], 1, *shape[axis + 1 :]) if collapsed else shape
+        result = binder.allocate_like(model, kept)
+
+        order = model.memory_order()
+        if shape:
+            operands = [binder.along(view, order[-1]) for view in operands]
+        views = [result.broadcast_to(shape), *operands]
+        groups = merge_axes(views, order, apart=axis)
+        inner: Inner = "lanes" if axis < 0 or groups[-1] == [axis] else "rows"
+        if inner == "rows":
+            groups.remove([axis])
+            groups.insert(-1, [axis])
+        views = [regroup(view, [[]] * (2 - len(groups)) + groups) for view in views]
+
+        tiling = _tiling(views[0].shape, None if axis < 0 else inner)
+        tiles = [tiling.tile(view) for view in views]
+        call = self.call(tiles[0], tiles[1:], tiling.rows, tiling.lanes, inner, collapsed)
+        binder.stages.append(Stage(tiling.grid, [call]))
+        return result
+
+    def call(
+        self,
+        result: Tile,
+        operands: Sequence[Tile],
+        rows: Argument,
+        lanes: Argument,
+        inner: Inner = "lanes",
+        collapsed: bool = False,
+    ) -> Call:
+        """Compute one tile. The lanes of each operand must be adjacent, or all the same one."""
+        variations = tuple(
+            [Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands]
+        )
+        arguments = [rows, lanes, self._literals, result.address, result.row_stride]
+        for tile in operands:
+            arguments += (tile.address, tile.row_stride)
+        return Call(
+            elementwise_kernel(self.expression.terms, variations, inner, collapsed), arguments
+        )
+
+
+def _tiling(shape: Shape, reduced: Inner | None) -> Tiling:
+    vector = current_target().lanes
+    *_, rows, lanes = shape
+    if reduced is None:
+        return Tiling.for_streaming(shape, vector)
+    if reduced == "lanes":
+        return Tiling(shape, max(8192 // lanes, 1), lanes)
+    return Tiling(shape, rows, PANEL * max(128 // rows, 1))
+
+
+class Epilogue(NamedTuple):
+    """Elementwise work on the sums of a product, which are its first operand. There may be none."""
+
+    operation: Elementwise | None = None
+    operands: Sequence[View] = ()
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether the result has the product's `shape`, so that it can be done tile by tile."""
+        shapes = [shape, *[view.shape for view in self.operands]]
+        return self.operation is None or self.operation.result_shape(shapes) == shape
+
+    def after(self, binder: Binder, sums: View) -> View:
+        """Do it as a stage of its own."""
+        if self.operation is None:
+            return sums
+        return self.operation.bind(binder, [sums, *self.operands], leaves=False)
+
+    def calls(self, binder: Binder, tiling: Tiling, sums: Tile, result: Tile) -> list[Call]:
+        """Take a task's `sums`, which may be overwritten, to `result`, which may be `sums`.
+
+        The operands must have the shape that `tiling` cuts.
+        """
+        calls = []
+        if self.operation is not None:
+            operands = [tiling.tile(binder.along(view, -1)) for view in self.operands]
+            written = result if result.lane_stride == 1 else sums
+            calls.append(self.operation.call(written, [sums, *operands], tiling.rows, tiling.lanes))
+            sums = written
+        if sums != result:
+            calls.append(copy_call(sums, result, tiling.rows, tiling.lanes))
+        return calls

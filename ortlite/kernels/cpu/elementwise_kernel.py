@@ -1,0 +1,192 @@
+"""The loops that compute an expression over a tile.
+
+There is an outer loop and an inner one, and reductions run along the inner. Each level of them is
+one more pass, which works out again what it needs. A term that stays the same along a loop is
+computed before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import generated
+from ortlite.codegen.memory import Pointer
+from ortlite.codegen.values import Float, Int, Mask
+from ortlite.kernels.cpu.expression import Term
+from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
+
+Inner: TypeAlias = Literal["lanes", "rows"]
+_Known: TypeAlias = dict[int, Any]  # a Float or a Mask for some terms
+
+
+class Variation(NamedTuple):
+    """Along which axes of a tile an operand's elements differ."""
+
+    rows: bool
+    lanes: bool
+
+
+class _Position(NamedTuple):
+    row: Int
+    lane: Int
+    mask: Mask | None
+
+
+@generated
+def elementwise_kernel(
+    code: Code,
+    terms: tuple[Term, ...],
+    operands: tuple[Variation, ...],
+    inner: Inner,
+    collapsed: bool,
+) -> None:
+    """Takes rows, lanes, the literals, and an address and row stride for the result and operands.
+
+    A `collapsed` result has length 1 along the inner axis. The result may be an operand too.
+    """
+    _Loops(code, terms, operands, inner).write(collapsed)
+
+
+class _Loops:
+    def __init__(
+        self, code: Code, terms: tuple[Term, ...], operands: tuple[Variation, ...], inner: Inner
+    ) -> None:
+        self.code, self.terms, self.variations, self.inner = code, terms, operands, inner
+        self.rows, self.lanes, self.literals = code.integer(), code.integer(), code.floats()
+        self.result = (code.floats(), code.integer())
+        self.operands = [(code.floats(), code.integer()) for _ in operands]
+        self.root = len(terms) - 1
+        self.live = sorted(self._sources([self.root], through_reductions=True))
+        self.literal_only: set[int] = set()
+        self.moving: set[int] = set()  # along the inner loop
+        self.level: dict[int, int] = {}  # the passes that must come first
+        for index in self.live:
+            name, arguments, _, number = terms[index]
+            self.level[index] = max((self.level[a] for a in arguments), default=0)
+            if name in REDUCTIONS:
+                self.level[index] += 1
+            elif name == "operand":
+                if getattr(operands[number], inner):
+                    self.moving.add(index)
+            elif self.literal_only.issuperset(arguments):
+                self.literal_only.add(index)
+            elif not self.moving.isdisjoint(arguments):
+                self.moving.add(index)
+        self.saved = self._term_to_save()
+
+    def write(self, collapsed: bool) -> None:
+        zero = self.code.constant(0)
+        everywhere: _Known = {}
+        for index in sorted(self.literal_only):
+            self._compute(index, everywhere, _Position(zero, zero, None))
+        for start in self._walk(
+            "rows" if self.inner == "lanes" else "lanes", _Position(zero, zero, None)
+        ):
+            known = dict(everywhere)
+            for level in range(self.level[self.root] + 1):
+                self._reduce(level, known, start)
+                for index in self.live:
+                    if self.level[index] == level and index not in self.moving:
+                        self._compute(index, known, start)
+            if collapsed and self.inner == "lanes":
+                self._at(self.result, start)[0] = known[self.root].lane(0)
+                continue
+            for here in [start] if collapsed else self._walk(self.inner, start):
+                values = self._restored(known, here, self.level[self.root] + 1)
+                self._at(self.result, here).store(self._compute(self.root, values, here), here.mask)
+
+    def _walk(self, axis: Inner, start: _Position) -> Iterator[_Position]:
+        if axis == "rows":
+            with self.code.loop(0, self.rows) as row:
+                yield start._replace(row=row)
+        else:
+            for lane, mask in self.code.vectors(self.lanes):
+                yield _Position(start.row, lane, mask)
+
+    def _reduce(self, level: int, known: _Known, start: _Position) -> None:
+        """Make the pass that gives the reductions of `level`."""
+        code = self.code
+        reductions = {
+            index: REDUCTIONS[self.terms[index].name]
+            for index in self.live
+            if self.level[index] == level and self.terms[index].name in REDUCTIONS
+        }
+        if not reductions:
+            return
+        totals = {i: code.variable(code.vector(each.start)) for i, each in reductions.items()}
+        for here in self._walk(self.inner, start):
+            values = self._restored(known, here, level)
+            for index, reduction in reductions.items():
+                value = self._compute(self.terms[index].arguments[0], values, here)
+                if self.inner == "lanes" and here.mask is not None:
+                    value = value.where(here.mask, reduction.start)
+                totals[index].set(reduction.combine(totals[index].get(), value))
+            if self.saved is not None and self.level[self.saved] + 1 == level:
+                self._at(self.result, here).store(values[self.saved], here.mask)
+        for index, reduction in reductions.items():
+            total, distance = totals[index].get(), code.lanes // 2
+            while self.inner == "lanes" and distance:
+                swapped = total.shuffle(total, [lane ^ distance for lane in range(code.lanes)])
+                total, distance = reduction.combine(total, swapped), distance // 2
+            count = self.lanes if self.inner == "lanes" else self.rows
+            known[index] = total / count.to_float() if reduction.averages else total
+
+    def _term_to_save(self) -> int | None:
+        """An exponential that the last reduction computes, and from which the result follows.
+
+        Its pass leaves it in the result's memory, so that a Softmax computes it only once.
+        """
+        top = self.level[self.root]
+        last = [self.terms[i] for i in self.live if self.level[i] == top]
+        summed = [term.arguments[0] for term in last if term.name in REDUCTIONS]
+        for index in summed:
+            if self.terms[index].name == "Exp" and index in self.moving:
+                needed = self._sources([self.root], stop=index) & self.moving
+                if index in needed and all(self.terms[i].name != "operand" for i in needed):
+                    return index
+        return None
+
+    def _restored(self, known: _Known, here: _Position, level: int) -> _Known:
+        values = dict(known)
+        if self.saved is not None and self.level[self.saved] + 1 < level:
+            values[self.saved] = self._at(self.result, here).load(self.code.lanes, here.mask)
+        return values
+
+    def _sources(
+        self, roots: Iterable[int], *, through_reductions: bool = False, stop: int = -1
+    ) -> set[int]:
+        found = set(roots)
+        for index in reversed(range(len(self.terms))):
+            term = self.terms[index]
+            if (
+                index in found
+                and index != stop
+                and (through_reductions or term.name not in REDUCTIONS)
+            ):
+                found.update(term.arguments)
+        return found
+
+    def _compute(self, index: int, known: _Known, here: _Position) -> Any:
+        if index not in known:
+            name, arguments, attributes, number = self.terms[index]
+            if name == "literal":
+                known[index] = self.code.vector(self.literals[number])
+            elif name == "operand":
+                known[index] = self._load(number, here)
+            else:
+                values = [self._compute(argument, known, here) for argument in arguments]
+                known[index] = FORMULAS[name](*values, **dict(attributes))
+        return known[index]
+
+    def _load(self, number: int, here: _Position) -> Float:
+        start, row_stride = self.operands[number]
+        row = start + here.row * row_stride
+        if self.variations[number].lanes:
+            return (row + here.lane).load(self.code.lanes, here.mask)
+        return self.code.vector(row[0])
+
+    @staticmethod
+    def _at(tile: tuple[Pointer[Float], Int], here: _Position) -> Pointer[Float]:
+        return tile[0] + here.row * tile[1] + here.lane

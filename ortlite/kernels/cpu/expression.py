@@ -1,0 +1,219 @@
+"""Elementwise nodes, and reductions along one axis, as one expression for one kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortlite.framework.arrays import Array
+from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.formulas import FORMULAS, POWERS, REDUCTIONS
+
+_NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_REDUCERS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
+_FIRST_OPSET = 7  # before it, broadcasting was an attribute
+
+OPERATORS = frozenset(
+    [name for name in FORMULAS if name[0].isupper()]
+    + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS]
+)
+
+
+class Term(NamedTuple):
+    """A formula or reduction of earlier terms; or "operand" or "literal", with its `number`."""
+
+    name: str
+    arguments: tuple[int, ...] = ()
+    attributes: tuple[tuple[str, Any], ...] = ()
+    number: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """The last term is the result. Literals are data, so layers that differ in them share code."""
+
+    terms: tuple[Term, ...]
+    literals: Array
+    rank: int  # the least that the result has, since a literal may have had axes of length 1
+    axis: int | None  # of the reductions, counted from the end
+
+
+def can_express(node: Node, graph: Graph) -> bool:
+    """Whether `translate` takes the node. Its attributes must have been checked."""
+    if node.domain or node.op_type not in OPERATORS or node.version < _FIRST_OPSET:
+        return False
+    if not node.outputs[0] or any(node.outputs[1:]):
+        return False
+    *inputs, result = (graph.type_of(name).dtype for name in [*data_inputs(node), node.outputs[0]])
+    if result not in (np.float32, np.bool_) or not inputs:
+        return False
+    if node.op_type == "Cast":
+        return inputs[0] in (np.float32, np.bool_) and inputs[0] != result
+    logical = {"Where": 1, "Not": 1, "And": 2, "Or": 2}.get(node.op_type, 0)
+    if inputs != [np.bool_] * logical + [np.float32] * (len(inputs) - logical):
+        return False
+    if node.op_type == "Pow":
+        return _exponent(node, graph) in POWERS
+    if node.op_type == "Clip":
+        return all(graph.type_of(name).shape in ((), (1,)) for name in node.inputs[1:] if name)
+    if reduces(node):
+        return reduced_axis(node, graph) is not None
+    formula = FORMULAS[node.op_type]
+    return not node.attributes or node.attributes.keys() <= _keywords(formula)
+
+
+def data_inputs(node: Node) -> list[str]:
+    """The inputs that are computed with, as opposed to an exponent or a list of axes."""
+    first_only = node.op_type == "Pow" or node.op_type in _REDUCERS
+    return [name for name in node.inputs[: 1 if first_only else None] if name]
+
+
+def reduces(node: Node) -> bool:
+    return node.op_type in (*_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS)
+
+
+def reduced_axis(node: Node, graph: Graph) -> int | None:
+    """The one axis that a reducing node works along, from the end; None if there is no such."""
+    attributes, shape = node.attributes, graph.type_of(node.inputs[0]).shape
+    flattens = node.op_type in _NORMALIZATIONS or (node.op_type in _SOFTMAXES and node.version < 13)
+    if node.op_type in _REDUCERS:
+        listed = graph.constants.get(node.inputs[-1]) if node.inputs[1:] else attributes.get("axes")
+        if not isinstance(listed, list | np.ndarray) or np.shape(listed) != (1,):
+            return None
+        axis = int(listed[0]) if attributes.get("keepdims", 1) else None
+    else:
+        axis = attributes.get("axis", 1 if flattens and node.op_type in _SOFTMAXES else -1)
+    if axis is None or shape is None or not -len(shape) <= axis < len(shape):
+        return None
+    axis = axis % len(shape) - len(shape)
+    return None if flattens and axis != -1 else int(axis)
+
+
+def translate(
+    nodes: Sequence[Node], graph: Graph, first: str | None = None, *, smooth: bool = False
+) -> tuple[Expression, list[str]]:
+    """The expression for the last node's output, and the names of its operands, `first` first.
+
+    A boolean operand is to be given as 0 and 1. If the result is only used in a `smooth` way, such
+    as by a Softmax, a last division may be a product with the reciprocal.
+    """
+    writer = _Writer(graph)
+    if first is not None:
+        writer.value(first)
+    for node in nodes:
+        result = writer.terms_by_name[node.outputs[0]] = writer.node(node)
+    if smooth:
+        result = writer.relaxed(result)
+    axes = (reduced_axis(node, graph) for node in nodes if reduces(node))
+    literals = np.array(writer.literals, np.float32)
+    expression = Expression(
+        tuple(writer.terms[: result + 1]), literals, writer.rank, next(axes, None)
+    )
+    return expression, writer.operands
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.terms: list[Term] = []
+        self.terms_by_name: dict[str, int] = {}
+        self.operands: list[str] = []
+        self.literals: list[float] = []
+        self.rank = 0
+
+    def add(self, name: str, *arguments: int, number: int = 0, **attributes: Any) -> int:
+        self.terms.append(Term(name, arguments, tuple(sorted(attributes.items())), number))
+        return len(self.terms) - 1
+
+    def literal(self, value: float) -> int:
+        self.literals.append(value)
+        return self.add("literal", number=len(self.literals) - 1)
+
+    def value(self, name: str) -> int:
+        if name not in self.terms_by_name:
+            constant = self.graph.constants.get(name)
+            if isinstance(constant, np.ndarray) and constant.size == 1:
+                term, self.rank = self.literal(constant.item()), max(self.rank, constant.ndim)
+            else:
+                term = self.add("operand", number=len(self.operands))
+                self.operands.append(name)
+            is_boolean = self.graph.type_of(name).dtype == np.bool_
+            self.terms_by_name[name] = self.add("is_nonzero", term) if is_boolean else term
+        return self.terms_by_name[name]
+
+    def relaxed(self, term: int) -> int:
+        """A quotient as a product with the reciprocal, which loops can often work out once."""
+        if self.terms[term].name != "Div":
+            return term
+        dividend, divisor = self.terms[term].arguments
+        return self.add("Mul", dividend, self.add("Reciprocal", divisor))
+
+    def node(self, node: Node) -> int:
+        x, *others = map(self.value, data_inputs(node))
+        match node.op_type:
+            case "Cast" if self.graph.type_of(node.outputs[0]).dtype == np.bool_:
+                return self.add("is_nonzero", x)
+            case "Cast":
+                return self.add("to_float", x, self.literal(1.0))
+            case "Clip":
+                return self._clip(node, x)
+            case "Pow":
+                return self.add("power", x, exponent=_exponent(node, self.graph))
+            case "Div" if self.terms[others[0]].name == "Sqrt":  # never exact to begin with
+                return self.relaxed(self.add("Div", x, *others))
+            case "Erf" | "Tanh" | "Sigmoid":
+                return self.add(node.op_type, self.relaxed(x))
+            case "Softmax" | "LogSoftmax":
+                return self._softmax(x, logarithm=node.op_type == "LogSoftmax")
+            case "LayerNormalization" | "RMSNormalization":
+                return self._normalization(node, x, *others)
+            case "ReduceL2":
+                return self.add("Sqrt", self.add("ReduceSum", self.add("Mul", x, x)))
+            case name if name in REDUCTIONS:
+                return self.add(name, x)
+        return self.add(node.op_type, x, *others, **node.attributes)
+
+    def _clip(self, node: Node, x: int) -> int:
+        names = [*node.inputs[1:], "", ""]
+        for name, attribute, formula in zip(
+            names, ("min", "max"), ("at_least", "at_most"), strict=False
+        ):
+            if name:
+                x = self.add(formula, x, self.value(name))
+            elif attribute in node.attributes:
+                x = self.add(formula, x, self.literal(node.attributes[attribute]))
+        return x
+
+    def _softmax(self, x: int, *, logarithm: bool) -> int:
+        shifted = self.add("Sub", x, self.add("peak", x))
+        weight = self.add("Exp", shifted)
+        total = self.add("ReduceSum", weight)
+        if logarithm:
+            return self.add("Sub", shifted, self.add("Log", total))
+        return self.relaxed(self.add("Div", weight, total))
+
+    def _normalization(self, node: Node, x: int, scale: int, bias: int | None = None) -> int:
+        if node.op_type == "LayerNormalization":
+            x = self.add("Sub", x, self.add("ReduceMean", x))
+        variance = self.add("ReduceMean", self.add("Mul", x, x))
+        epsilon = self.literal(node.attributes.get("epsilon", 1e-5))
+        inverse = self.add("power", self.add("Add", variance, epsilon), exponent=-0.5)
+        scaled = self.add("Mul", self.add("Mul", x, inverse), scale)
+        return scaled if bias is None else self.add("Add", scaled, bias)
+
+
+def _exponent(node: Node, graph: Graph) -> float | None:
+    constant = graph.constants.get(node.inputs[1])
+    if not isinstance(constant, np.ndarray) or constant.size != 1 or constant.dtype == object:
+        return None
+    base_rank = len(graph.type_of(node.inputs[0]).shape or ())
+    return float(constant.item()) if constant.ndim <= base_rank else None
+
+
+def _keywords(formula: Any) -> set[str]:
+    return set(formula.__kwdefaults__ or ()) if inspect.isfunction(formula) else set()

@@ -1,0 +1,155 @@
+"""MatMul and Gemm. Activations come out feature-major: tokens lie along the lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ortlite.framework.arrays import Shape
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.multiply import (
+    Product,
+    add_product,
+    copying_filler,
+    packed_factor,
+    product_tiling,
+    strided_factor,
+)
+from ortlite.kernels.cpu.packing import PackedWeight
+from ortlite.kernels.cpu.tiling import PANEL
+from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
+from ortlite.sparse.host import from_linear_entries, linear_entries
+
+
+class WeightProduct(Product):
+    """The product of one input and a packed weight, which may be on either side."""
+
+    def __init__(
+        self, name: str, weight: PackedWeight, *, on_left: bool, gemm: tuple[bool, bool] | None
+    ) -> None:
+        """`gemm` holds a Gemm's transA and transB."""
+        self._name, self._weight, self._on_left, self._gemm = name, weight, on_left, gemm
+        self.reason = weight.reason
+
+    def weights(self) -> dict[str, PackedWeight]:
+        return {self._name: self._weight}
+
+    def unpacked(self) -> dict[str, Constant]:
+        matrix = self._weight.unpack()
+        flipped = is_stored_transposed(self._on_left, self._gemm)
+        return {self._name: _transposed(matrix) if flipped else matrix}
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
+        if self._gemm is not None:
+            x = _gemm_operand(x, self._gemm[self._on_left])
+        axis = x.ndim - (2 if self._on_left and x.ndim > 1 else 1)
+        if axis < 0 or x.shape[axis] != self._weight.depth:
+            raise UnbindableError
+        shape = (*x.shape[:axis], self._weight.rows, *x.shape[axis + 1 :])
+        if not epilogue.fits(shape):
+            return epilogue.after(binder, self._bind(binder, x, axis, shape, Epilogue(), False))
+        return self._bind(binder, x, axis, shape, epilogue, leaves)
+
+    def _bind(
+        self, binder: Binder, x: View, axis: int, shape: Shape, epilogue: Epilogue, leaves: bool
+    ) -> View:
+        """Multiply along `axis`. The other axes count tokens, and share panels where they can."""
+        tokens = [other for other in x.memory_order() if other != axis]
+        *outer, lanes = merge_axes([x], tokens) or [[]]
+        if outer and math.prod([x.shape[other] for other in lanes]) < PANEL:
+            outer, lanes = [], [other for other in tokens if x.shape[other] > 1]
+        before = [other for other in tokens if other not in lanes]
+        order, groups = [*before, axis, *lanes], [*outer, [axis], lanes]
+
+        def arranged(view: View) -> View:
+            if any(len(merge_axes([view], group)) > 1 for group in groups if len(group) > 1):
+                view = binder.rearranged(view, order, len(lanes))
+            return regroup(view, groups)
+
+        result = binder.allocate(shape)
+        if not leaves or len(merge_axes([result], lanes)) > 1 or outer:
+            result = binder.allocate(shape, order, len(lanes))
+        sums = regroup(result, groups)
+        tiling = product_tiling(sums.shape, self._weight, binder.threads)
+        features = arranged(x)
+        if tiling.height < self._weight.rows:  # Each task would transpose them again.
+            features = binder.along(features, -1)
+        operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
+        filler = copying_filler(tiling.tile(features, all_rows=True))
+        factor = packed_factor(self._weight, tiling)
+        add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), sums)
+        return result
+
+
+class DynamicProduct(Product):
+    """The product of two inputs, broadcast over their leading axes."""
+
+    reason = "neither operand is a constant matrix, so there are no zeros to find at load"
+
+    def __init__(self, gemm: tuple[bool, bool] | None) -> None:
+        self.gemm = gemm
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        a, b, *others = inputs
+        if self.gemm is not None:
+            a, b = _gemm_operand(a, self.gemm[0]), _gemm_operand(b, self.gemm[1])
+        if not a.ndim or not b.ndim:
+            raise UnbindableError
+        left = a if a.ndim > 1 else regroup(a, [[], [0]])
+        right = b if b.ndim > 1 else regroup(b, [[0], []])
+        shape = product_shape(left.shape, right.shape)
+        epilogue = Epilogue(self.epilogue, others)
+        if a.ndim > 1 and b.ndim > 1 and epilogue.fits(shape):
+            return _multiply(binder, left, right, shape, epilogue)
+        sums = _multiply(binder, left, right, shape, Epilogue())
+        kept = [*range(len(shape) - 2), *[-2] * (a.ndim > 1), *[-1] * (b.ndim > 1)]
+        return epilogue.after(binder, sums.transpose(kept))
+
+
+def product_shape(a: Shape, b: Shape) -> Shape:
+    if a[-1] != b[-2]:
+        raise UnbindableError
+    return (*broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def is_stored_transposed(on_left: bool, gemm: tuple[bool, bool] | None) -> bool:
+    """Whether the model holds a weight as inputs by outputs."""
+    return on_left == (gemm is not None and gemm[not on_left])
+
+
+def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue) -> View:
+    *batch, rows, columns = shape
+    a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
+    operands = [view.broadcast_to(shape) for view in epilogue.operands]
+    # The lanes run along the result's rows if `a` is feature-major, or if the columns are too few.
+    flipped = rows > 1 and (a.strides[-2] == 1 or 4 * columns <= min(rows, PANEL // 4))
+    if flipped:
+        a, b = b.matrix_transpose(), a.matrix_transpose()
+        operands = [view.matrix_transpose() for view in operands]
+        shape = (*batch, columns, rows)
+    result = binder.allocate(shape, lane_axes=int(flipped))
+    tiling = product_tiling(shape, None, binder.threads)
+    factor = strided_factor(tiling.tile(a, all_lanes=True), a.shape[-1])
+    filler = copying_filler(tiling.tile(b, all_rows=True))
+    add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), result)
+    return result.matrix_transpose() if flipped else result
+
+
+def _gemm_operand(view: View, transposed: bool) -> View:
+    if view.ndim != 2:
+        raise UnbindableError
+    return view.matrix_transpose() if transposed else view
+
+
+def _transposed(matrix: Constant) -> Constant:
+    if not isinstance(matrix, SparseTensor):
+        return matrix.T
+    positions, values = linear_entries(matrix)
+    height, width = matrix.shape
+    flipped = positions % width * height + positions // width
+    order = flipped.argsort()
+    return from_linear_entries(flipped[order], values[order], (width, height))

@@ -1,0 +1,169 @@
+"""The task that every product is made of: fill a slice, run a tile over it, block after block.
+
+A task's scratch holds the slice, then the sums.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.script import Argument, Call, Stage
+from ortlite.codegen.target import current_target
+from ortlite.codegen.values import Int
+from ortlite.framework.arrays import Shape
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.copying import copy_kernel
+from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.packing import BLOCK, PackedWeight
+from ortlite.kernels.cpu.tiles import SPARE_ROWS, dense_tile, lane_step
+from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling, even_piece, scratch_tile
+from ortlite.kernels.cpu.views import ITEM, View
+
+SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
+SUMS = scratch_tile(SLICE_ROWS)
+
+_TASK_ROWS = {"sparse": 768, "dense": 192}  # The sums, and dense weights, stay in the second level.
+_TASKS_PER_THREAD = 2
+
+
+class Product(Operation):
+    """An operation that can take on the elementwise work that follows it.
+
+    The epilogue's other operands are then the last inputs.
+    """
+
+    epilogue: Elementwise | None = None
+
+
+class Factor(NamedTuple):
+    """The side of a product that is broadcast: a tile, and the arguments of its own."""
+
+    tile: Kernel
+    arguments: Sequence[Argument]
+    depth: int
+    block: int
+
+
+class Filler(NamedTuple):
+    """The side that lies along the lanes.
+
+    `kernel(first feature, features, slice, lanes, *arguments)` fills rows of the slice, which are
+    PANEL apart. It writes finite numbers, or nothing, after `lanes`. With no kernel, the one
+    argument is the address of such rows for all features.
+    """
+
+    kernel: Kernel | None
+    arguments: Sequence[Argument]
+
+
+def packed_factor(weight: PackedWeight, tiling: Tiling) -> Factor:
+    return Factor(*weight.tile(tiling.first_row), weight.depth, weight.block)
+
+
+def strided_factor(rows: Tile, depth: int) -> Factor:
+    """A matrix that is computed in the run, read where it is."""
+    block = even_piece(depth, BLOCK)
+    return Factor(dense_tile(), [rows.address, block * rows.lane_stride, *rows[1:]], depth, block)
+
+
+def copying_filler(features: Tile) -> Filler:
+    kernel = _fill_by_rows() if features.lane_stride == 1 else _fill_by(copy_kernel(features))
+    return Filler(kernel, features)
+
+
+def multiply_call(
+    factor: Factor, filler: Filler, sums: Tile, rows: Argument, lanes: Argument
+) -> Call:
+    common = [factor.depth, factor.block, scratch_tile(0).address, sums.address, lanes, rows]
+    return Call(
+        _multiply(factor.tile, filler.kernel), [*common, *factor.arguments, *filler.arguments]
+    )
+
+
+def panel_lanes(lanes: int) -> int:
+    """The width of the panels that `lanes` are cut into."""
+    return even_piece(lanes, PANEL, lane_step(current_target().lanes))
+
+
+def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> Tiling:
+    """The tasks for a result of shape (*outer, rows, lanes)."""
+    *outer, rows, lanes = shape
+    width = panel_lanes(lanes)
+    panels = -(-lanes // width)
+    for length in outer:
+        panels *= length
+    chunk = weight.chunk if weight else current_target().dense_rows
+    most = _TASK_ROWS[weight.kind if weight else "dense"]
+    if threads > 1:
+        most = min(most, -(-rows * panels // (_TASKS_PER_THREAD * threads)))
+    height = even_piece(-(-rows // chunk), max(most // chunk, 1)) * chunk
+    # Of the weights and the activations, the larger is the one to read only once.
+    small_weight = weight is not None and weight.nbytes < ITEM * weight.depth * lanes
+    return Tiling(shape, height, width, rows_fastest=small_weight)
+
+
+def scratch_bytes(*rows_of_sums: int) -> int:
+    return ITEM * PANEL * (SLICE_ROWS + sum(rows_of_sums) + SPARE_ROWS * len(rows_of_sums))
+
+
+def add_product(
+    binder: Binder, tiling: Tiling, factor: Factor, filler: Filler, epilogue: Epilogue, result: View
+) -> None:
+    """Add the stage for `result`, which has the shape that `tiling` cuts, as the epilogue does."""
+    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes)]
+    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
+    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
+
+
+@generated
+def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
+    depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
+    lanes, rows = code.integer(), code.integer()
+    tile_arguments = [code.integer() for _ in range(tile.argument_count - 6)]
+    filler_arguments = [code.integer() for _ in range(filler.argument_count - 4 if filler else 1)]
+
+    for lane in range(0, PANEL, code.lanes):
+        (slice_ + block * PANEL + lane).store(code.vector(0.0))
+    number = code.variable(code.constant(0))
+    with code.loop(0, depth, block) as first:
+        count = (depth - first).at_most(block)
+        if filler is None:
+            slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
+        else:
+            code.call(filler, first, count, slice_, lanes, *filler_arguments)
+        code.call(tile, number.get(), count, slice_, sums, lanes, rows, *tile_arguments)
+        number.set(number.get() + 1)
+
+
+class _Fill:
+    """The arguments of a filler that reads a Tile."""
+
+    def __init__(self, code: Code) -> None:
+        first, self.count = code.integer(), code.integer()
+        self.slice, self.lanes, start = code.floats(), code.integer(), code.floats()
+        self.row_stride, self.lane_stride = code.integer(), code.integer()
+        self.source = start + first * self.row_stride
+
+
+@generated
+def _fill_by_rows(code: Code) -> None:
+    fill = _Fill(code)
+    with code.loop(0, fill.count) as row:
+        source, result = fill.source + row * fill.row_stride, fill.slice + row * PANEL
+        for lane, mask in code.vectors(fill.lanes):
+            (result + lane).store((source + lane).load(code.lanes, mask))
+
+
+@generated
+def _fill_by(code: Code, copy: Kernel) -> None:
+    fill = _Fill(code)
+    # Whatever was here before might be subnormal, which is slow to multiply.
+    last: Int = (fill.lanes - 1) & -code.lanes
+    with code.loop(0, fill.count) as row:
+        (fill.slice + row * PANEL + last).store(code.vector(0.0))
+    source = (fill.source, fill.row_stride, fill.lane_stride)
+    code.call(copy, *source, fill.slice, PANEL, 1, fill.count, fill.lanes)

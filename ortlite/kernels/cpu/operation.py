@@ -1,0 +1,46 @@
+"""What a generated kernel looks like from the graph."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ortlite.graph.ir import Constant, Node
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.packing import PackedWeight
+from ortlite.kernels.cpu.views import View
+
+
+class Operation(ABC):
+    """Float32 work with one result, for any shapes and strides."""
+
+    reason = "generated vector kernel"  # for explain()
+
+    @abstractmethod
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        """Add the stages, and return the result in whatever layout is quickest.
+
+        A result that `leaves` the region is copied unless it is contiguous. Shapes that do not fit
+        raise UnbindableError. No input is empty, and none may be written.
+        """
+
+    def weights(self) -> dict[str, PackedWeight]:
+        """The packed weights, by their names in the model."""
+        return {}
+
+    def unpacked(self) -> dict[str, Constant]:
+        """Those weights as the model's nodes take them."""
+        return {}
+
+
+@dataclass(eq=False, kw_only=True)
+class FusedNode(Node):
+    """One operation in place of the nodes in `origin`, which remain as its NumPy twin.
+
+    They read this node's inputs, the operation's unpacked weights and `literals`.
+    """
+
+    operation: Operation
+    origin: list[Node]
+    literals: dict[str, Constant] = field(default_factory=dict)

@@ -1,0 +1,229 @@
+"""Weights in the order that the tiles read them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import Kernel, address_of, generated
+from ortlite.codegen.script import ABSOLUTE, Argument, Linear
+from ortlite.codegen.target import current_target
+from ortlite.codegen.team import current_team
+from ortlite.codegen.values import Int
+from ortlite.framework.allocator import HOST
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.copying import copy_stage
+from ortlite.kernels.cpu.tiles import dense_tile, sparse_tile
+from ortlite.kernels.cpu.tiling import even_piece
+from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.sparse.host import as_csr, densify
+
+BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
+_CHUNK = 192  # output rows that are sorted together, and the least that a task takes
+
+# The sparse tile is the quicker one up to this share of non-zeros.
+BREAK_EVEN_DENSITY = 0.55
+
+
+class PackedWeight(ABC):
+    """A matrix of `rows` outputs by `depth` inputs, cut into blocks of inputs.
+
+    Tasks take whole chunks of rows.
+    """
+
+    kind: Literal["sparse", "dense"]
+    nbytes: int
+
+    def __init__(self, rows: int, depth: int, chunk: int, density: float) -> None:
+        self.rows, self.depth, self.chunk, self.density = rows, depth, chunk, density
+        self.block = even_piece(depth, BLOCK)
+        self.block_count = -(-depth // self.block)
+        self.reason = ""
+
+    @abstractmethod
+    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
+        """The tile, and its own arguments for a task that starts at `first_row`."""
+
+    @abstractmethod
+    def unpack(self) -> Constant:
+        """The matrix again, rows by depth."""
+
+
+def pack(
+    matrix: Constant, *, transposed: bool, sparse: bool = True, chunk: int = 0
+) -> PackedWeight:
+    """Pack a float32 matrix that is rows by depth, or depth by rows if `transposed`.
+
+    It is packed sparse if `sparse` allows that and it pays. `chunk` is at most 256.
+    """
+    if (
+        isinstance(matrix, np.ndarray)
+        and not matrix.flags.c_contiguous
+        and matrix.T.flags.c_contiguous
+    ):
+        matrix, transposed = matrix.T, not transposed
+    stored = matrix.values.numpy() if isinstance(matrix, SparseTensor) else matrix
+    density = np.count_nonzero(stored != 0) / math.prod(matrix.shape)
+    zeros, needed = f"{1 - density:.0%} zeros", f"{1 - BREAK_EVEN_DENSITY:.0%}"
+    weight: PackedWeight
+    if sparse and density <= BREAK_EVEN_DENSITY:
+        weight = SparseWeight(as_csr(matrix), transposed, chunk, density)
+        weight.reason = f"{zeros}, which the sparse kernel skips"
+    else:
+        array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
+        weight = DenseWeight(array.T if transposed else array, chunk, density)
+        weight.reason = f"{zeros}; the sparse kernel is quicker from {needed}"
+    if not sparse:
+        weight.reason = "sparse_kernels is 'off'"
+    return weight
+
+
+def suits_blocks(matrix: Constant) -> bool:
+    """False for a huge, nearly empty matrix, where the blocks would outweigh the entries."""
+    visits = math.prod(matrix.shape) // BLOCK
+    return not isinstance(matrix, SparseTensor) or visits <= max(8 * matrix.nnz, 1 << 18)
+
+
+class DenseWeight(PackedWeight):
+    """Stored as [block][row][input within the block], so that a task reads one stream."""
+
+    kind = "dense"
+
+    def __init__(self, matrix: Array, chunk: int, density: float) -> None:
+        rows, depth = matrix.shape
+        super().__init__(rows, depth, chunk or 4 * current_target().dense_rows, density)
+        self._values = _empty((self.block_count, rows, self.block), np.float32)
+        self._address, self.nbytes = address_of(self._values), self._values.nbytes
+        matrix = np.require(matrix, requirements="A")
+        stages = []
+        for first, block in zip(range(0, depth, self.block), self._values, strict=True):
+            source = matrix[:, first : first + self.block]
+            stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
+        current_team().run_stages(*stages)
+
+    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
+        row_bytes = ITEM * self.block
+        strides = [row_bytes * stride for stride in first_row.strides]
+        start = Linear(self._address + row_bytes * first_row.start, strides)
+        return dense_tile(), [start, self.rows * self.block, self.block, 1]
+
+    def unpack(self) -> Array:
+        return self._values.transpose(1, 0, 2).reshape(self.rows, -1)[:, : self.depth]
+
+
+class SparseWeight(PackedWeight):
+    """In each block and chunk, rows are sorted by their count of entries, most first.
+
+    That way the exit of the tile's inner loop is predicted, and neighbours, which advance together
+    as a group, need little padding. A group has a head of bytes: its count, and its rows within
+    the chunk. Its entries alternate between the rows. Each is a value and a one-byte column within
+    the block. Padding has the column after the block's last, which is a row of zeros in the slice.
+    """
+
+    kind = "sparse"
+
+    def __init__(self, matrix: SparseTensor, transposed: bool, chunk: int, density: float) -> None:
+        rows, depth = matrix.shape[::-1] if transposed else matrix.shape
+        together = self._together = current_target().sparse_rows
+        super().__init__(rows, depth, chunk or even_piece(rows, _CHUNK, together), density)
+        self._chunk_count = -(-rows // self.chunk)
+        places = -(-self.chunk // together) * together  # in a chunk, with empty rows to fill it
+        table = (self.block_count, self._chunk_count, places)
+
+        indptr, indices, values = (
+            part.numpy() for part in (matrix.indptr, matrix.indices, matrix.values)
+        )
+        row_places = np.arange(rows) // self.chunk * places + np.arange(rows) % self.chunk
+        blocks, columns = np.divmod(np.arange(depth), self.block)
+        entries = (len(indptr) - 1, indptr, indices, row_places, blocks * math.prod(table[1:]))
+        variant = (indices.dtype, transposed)
+        counts = np.zeros(table, np.uint8)
+        _count_entries(*variant)(*entries, counts)
+
+        order = np.argsort(~counts, axis=-1, kind="stable")
+        longest = np.take_along_axis(counts, order[..., ::together], axis=-1)
+        self._heads = np.dstack([longest.reshape(1, -1, 1), order.reshape(1, -1, together)]).astype(
+            np.uint8
+        )[0]
+        sizes = longest.astype(np.int64) * together
+        group_starts = np.cumsum(sizes).reshape(sizes.shape) - sizes
+        self._starts = group_starts[..., 0].copy()
+        cursors = np.empty(table, np.int64)
+        sorted_cursors = group_starts[..., None] + np.arange(together)
+        np.put_along_axis(cursors, order, sorted_cursors.reshape(table), axis=-1)
+
+        self._values, self._columns = (
+            _empty((int(sizes.sum()),), t) for t in (np.float32, np.uint8)
+        )
+        self._values.fill(0)
+        self._columns.fill(self.block)
+        _place_entries(*variant)(*entries, cursors, columns, values, self._columns, self._values)
+        arrays = (self._heads, self._starts, self._values, self._columns)
+        self._addresses = [address_of(array) for array in arrays]
+        self.nbytes = sum(array.nbytes for array in arrays)
+
+    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
+        return sparse_tile(), [first_row, self.chunk, self._chunk_count, *self._addresses]
+
+    def unpack(self) -> SparseTensor:
+        groups = np.repeat(np.arange(len(self._heads)), self._heads[:, 0])
+        block, chunk = np.divmod(
+            groups // (len(self._heads) // self._starts.size), self._chunk_count
+        )
+        columns = self._columns.reshape(-1, self._together)
+        rows = (chunk * self.chunk)[:, None] + self._heads[groups, 1:]
+        positions = rows * self.depth + (block * self.block)[:, None] + columns
+        real = columns != self.block
+        shape = (self.rows, self.depth)
+        return SparseTensor.from_coo(self._values[real.ravel()], positions[real], shape)
+
+
+class _Entries:
+    """The arguments that describe a CSR matrix, and a loop over it."""
+
+    def __init__(self, code: Code, index_type: np.dtype[np.integer], transposed: bool) -> None:
+        self._code, self._transposed = code, transposed
+        self._count, self._indptr = code.integer(), code.integers(index_type)
+        self._indices = code.integers(index_type)
+        self._row_places, self._block_places = code.integers(), code.integers()
+
+    def __iter__(self) -> Iterator[tuple[Int, Int, Int]]:
+        """Each entry's number, its input feature, and the place of its row in a table of blocks."""
+        with self._code.loop(0, self._count) as line:
+            with self._code.loop(self._indptr[line], self._indptr[line + 1]) as entry:
+                index = self._indices[entry]
+                row, feature = (index, line) if self._transposed else (line, index)
+                yield entry, feature, self._block_places[feature] + self._row_places[row]
+
+
+@generated
+def _count_entries(code: Code, index_type: np.dtype[np.integer], transposed: bool) -> None:
+    entries, counts = _Entries(code, index_type, transposed), code.integers(np.uint8)
+    for _, _, place in entries:
+        counts[place] += 1
+
+
+@generated
+def _place_entries(code: Code, index_type: np.dtype[np.integer], transposed: bool) -> None:
+    entries, cursors = _Entries(code, index_type, transposed), code.integers()
+    columns, values = code.integers(), code.floats()
+    packed_columns, packed_values = code.integers(np.uint8), code.floats()
+    for entry, feature, place in entries:
+        cursor = cursors[place]
+        packed_columns[cursor], packed_values[cursor] = columns[feature], values[entry]
+        cursors[place] = cursor + code.target.sparse_rows
+
+
+def _empty(shape: Shape, dtype: type[np.generic]) -> Array:
+    return HOST.allocate(math.prod(shape) * np.dtype(dtype).itemsize).as_array(dtype, shape)
+
+
+def _view(array: Array) -> View:
+    return View(ABSOLUTE, address_of(array), array.shape, tuple(s // ITEM for s in array.strides))

@@ -1,0 +1,44 @@
+"""Finds the nodes whose results follow from shapes and constants alone."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.registry import find_kernel
+from ortlite.optimizer.fold_constants import is_random
+
+SHAPE_READERS = ("Shape", "Size")
+
+# What is computed from a larger constant is model data, too big to keep for every shape.
+_SMALL = 4096
+
+
+def shape_arithmetic(graph: Graph) -> set[Node]:
+    """The nodes that need to run only once for each set of input shapes."""
+    known: set[str] = set()
+    nodes = set()
+    for node in graph.nodes:
+        if node.domain or node.device != "cpu" or is_random(node) or find_kernel(node) is None:
+            continue
+        if not all(_is_numeric(name, graph) for name in node.outputs if name):
+            continue
+        operands = (name for name in node.inputs if name and name not in known)
+        if node.op_type in SHAPE_READERS or all(_is_at_hand(n, node, graph) for n in operands):
+            nodes.add(node)
+            known.update(node.outputs)
+    return nodes
+
+
+def _is_numeric(name: str, graph: Graph) -> bool:
+    described = graph.type_of(name)
+    return described.kind == "tensor" and described.dtype is not None and described.dtype != object
+
+
+def _is_at_hand(name: str, reader: Node, graph: Graph) -> bool:
+    constant = graph.constants.get(name)
+    if not isinstance(constant, np.ndarray):
+        return False
+    return reader.op_type == "Slice" or math.prod(constant.shape) <= _SMALL

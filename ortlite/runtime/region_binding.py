@@ -1,0 +1,95 @@
+"""Binds a region's nodes to one set of input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array
+from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.binder import Binder, Binding
+from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.rearranging import rearrange, rearranged_inputs, stand_in
+from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.kernels.dispatch import prepare
+from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
+from ortlite.runtime.program import read_only
+
+
+@dataclass(frozen=True)
+class BoundRegion:
+    binding: Binding
+    computed: list[str]  # the names of the binding's outputs
+    known: dict[str, Array]  # the outputs that the shapes decide
+    stage_ends: list[int]  # for each fused node
+    nbytes: int
+
+
+class RegionBinder:
+    """Sorts a region's inputs by what a binding depends on, and makes bindings.
+
+    Attributes:
+        by_value: Parameters, such as the shape for a Reshape.
+        by_layout: The data that kernels read: their shapes and strides matter.
+        by_shape: Values of which only the shape is asked.
+    """
+
+    def __init__(self, graph: Graph, once: set[Node], threads: int) -> None:
+        """`once` holds the nodes that are shape arithmetic."""
+        self._graph, self._threads = graph, threads
+        self._constants = {name: read_only(value) for name, value in graph.constants.items()}
+        self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, FusedNode)}
+        self._data_counts: dict[
+            Node, int
+        ] = {}  # how many of its first inputs a node takes as views
+        data, parameters = set(), set()
+        for node in graph.nodes:
+            moved = node.inputs if isinstance(node, FusedNode) else rearranged_inputs(node, graph)
+            count = self._data_counts[node] = 0 if node in once else len(moved)
+            data.update(node.inputs[:count])
+            if node.op_type not in SHAPE_READERS:
+                parameters.update(node.inputs[count:])
+        self.by_value = [name for name in graph.inputs if name in parameters]
+        self.by_layout = [name for name in graph.inputs if name in data - parameters]
+        self.by_shape = [name for name in graph.inputs if name not in data | parameters]
+
+    def bind(self, inputs: Mapping[str, Any]) -> BoundRegion:
+        graph, binder = self._graph, Binder(self._threads)
+        values: dict[str, Any] = {"": None, **self._constants}
+        values.update({name: inputs[name].copy() for name in self.by_value})
+        values.update({name: binder.input(inputs[name]) for name in self.by_layout})
+        values.update({name: inputs[name] for name in self.by_shape})
+        kept_bytes, stage_ends = 0, []
+        for node in graph.nodes:
+            operands = [values[name] for name in node.inputs]
+            for position in range(self._data_counts[node]):
+                if type(operand := operands[position]) is not View:
+                    operands[position] = binder.constant(operand)
+                    kept_bytes += 0 if node.inputs[position] in self._constants else operand.nbytes
+            values.update(zip(node.outputs, self._bind_node(node, binder, operands), strict=True))
+            values[""] = None
+            if isinstance(node, FusedNode):
+                stage_ends.append(len(binder.stages))
+
+        computed = [name for name in graph.outputs if type(values[name]) is View]
+        known = {name: read_only(values[name]) for name in graph.outputs if name not in computed}
+        for name in computed:
+            check_allocation(values[name].shape, np.float32, f"value {name!r}")
+        binding = binder.finish([values[name] for name in computed])
+        kept_bytes += binding.script.nbytes + sum(value.nbytes for value in known.values())
+        return BoundRegion(binding, computed, known, stage_ends, kept_bytes)
+
+    def _bind_node(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
+        if isinstance(node, FusedNode):
+            leaves = node.outputs[0] in self._graph.outputs
+            return [node.operation.bind(binder, operands, leaves=leaves)]
+        prepared, count = self._prepared[node], self._data_counts[node]
+        if node.op_type in SHAPE_READERS:
+            return prepared(stand_in(operands[0]))
+        if any(type(operand) is View for operand in operands[count:]):
+            raise UnbindableError  # a parameter that is not known until the run
+        return rearrange(prepared, binder, operands) if count else prepared(*operands)
