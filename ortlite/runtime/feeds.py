@@ -172,7 +172,7 @@ def _string(what: str, item: object) -> str:
     if isinstance(item, str):
         return item
     if not isinstance(item, bytes):
-        raise invalid_argument(f"{what} holds a {type(item).__name__}, but the model takes strings")
+        raise invalid_argument(f"{what} holds {type(item).__name__}, but the model takes strings")
     try:
         return item.decode()
     except UnicodeDecodeError:

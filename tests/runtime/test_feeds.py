@@ -162,7 +162,7 @@ def test_strings():
     encoded = [word.encode() for word in words]
     for feed in (words, encoded, np.array(words), np.array(encoded), np.array(words, "T")):
         assert_same(session.run(None, {"x": feed}), [np.array(words, object)])
-    for feed, message in [([1], "a int"), ([b"\xff"], "not UTF-8"), (X[0], "takes strings")]:
+    for feed, message in [([1], "holds int"), ([b"\xff"], "not UTF-8"), (X[0], "takes strings")]:
         with pytest.raises(ortlite.Error, match=message):
             session.run(None, {"x": feed})
 
