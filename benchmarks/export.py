@@ -1,5 +1,6 @@
 """Hugging Face models through PyTorch's two ONNX exporters."""
 
+import functools
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -28,13 +29,14 @@ def export(
     module,
     feeds: Mapping[str, np.ndarray],
     outputs: Sequence[str],
-    dynamic: Mapping[int, str],
+    dynamic: Mapping[int, str] | Mapping[str, Mapping[int, str]],
     *,
     opset: int | None = 17,
 ) -> onnx.ModelProto:
     """Export `module` with TorchScript at `opset`, or with dynamo if that is None.
 
-    `outputs` are fields of the module's result; `dynamic` names the axes of every input that vary.
+    `outputs` are fields of the module's result. `dynamic` names the axes that vary: those of every
+    input alike, or of each by its name.
     """
     import torch
 
@@ -47,11 +49,12 @@ def export(
             result = self.model(**dict(zip(feeds, inputs, strict=True)))
             return tuple(result[name] for name in outputs)
 
+    axes = {name: dict(dynamic.get(name, dynamic)) for name in feeds}
     if opset is None:
-        axes = {axis: torch.export.Dim(name) for axis, name in dynamic.items()}
-        options = {"dynamo": True, "dynamic_shapes": ((axes,) * len(feeds),)}
+        dim = functools.cache(torch.export.Dim)
+        shapes = tuple({axis: dim(name) for axis, name in each.items()} for each in axes.values())
+        options = {"dynamo": True, "dynamic_shapes": (shapes,)}
     else:
-        axes = {name: dict(dynamic) for name in feeds}
         options = {"dynamo": False, "opset_version": opset, "dynamic_axes": axes}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")

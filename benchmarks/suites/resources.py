@@ -72,14 +72,14 @@ def tenfold_batch_time() -> Figure:
 
 
 def tenfold_batch_workspace() -> Figure:
-    """What the arena has to reserve for a run, once it has given back all that it can."""
+    """What a session keeps of the arena after a run."""
     session, arena = _session(bert(0.9, sparse=True)), get_allocator("cpu")
 
     def megabytes(batch: int) -> float:
         session.release_memory()
-        before = arena.stats().bytes_reserved
+        before = arena.stats().bytes_in_use
         session.run(None, token_feeds(batch, 128))
-        return (arena.stats().bytes_reserved - before) / 1e6
+        return (arena.stats().bytes_in_use - before) / 1e6
 
     small, large = megabytes(1), megabytes(10)
     return Figure(large / small, "×", at_most=11, note=f"{small:.1f} MB, then {large:.1f} MB")

@@ -75,9 +75,8 @@ def bench(arguments: argparse.Namespace) -> None:
         ),
     )
     if compared:
-        print(
-            f"\nOn {count(threads, 'thread')}, ortlite has {ours.speedup:.2f}x ONNX Runtime's speed."
-        )
+        speed = f"{ours.speedup:.2f}x ONNX Runtime's speed"
+        print(f"\nOn {count(threads, 'thread')}, ortlite has {speed}.")
         print(f"The relative L2 error between their results is {ours.error:.1e}.")
 
 

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[misc]
+            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
             arguments.command(arguments)
             sys.stdout.flush()
     except (Error, MemoryError) as error:

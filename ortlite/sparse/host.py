@@ -38,6 +38,12 @@ def scatter(tensor: SparseTensor, dense: Array) -> None:
         dense.reshape(-1)[positions] = values
 
 
+def count_nonzeros(source: Array | SparseTensor) -> int:
+    """Zeros that a sparse tensor stores do not count."""
+    stored = source.values.numpy() if isinstance(source, SparseTensor) else source
+    return int(np.count_nonzero(nonzero_mask(stored)))
+
+
 def linear_entries(source: Array | SparseTensor) -> tuple[Array, Array]:
     """Sorted int64 flat positions, and their values. Either may be a view: do not change them.
 

@@ -13,7 +13,7 @@ import numpy as np
 from onnx import ModelProto, SparseTensorProto, helper, numpy_helper
 
 from ortlite.framework.arrays import Array, Shape
-from ortlite.framework.element_types import DType, nonzero_mask
+from ortlite.framework.element_types import DType
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.fields import read_remark
@@ -88,6 +88,7 @@ def sparsify(
                 pruned += 1
             # ONNX Runtime would return a sparse initializer that is an output as a sparse tensor.
             may_be_sparse = weight.graph is not None and weight.name not in ends
+            new: Encoded | None
             new = _smaller_if_sparse(value, narrow_indices) if may_be_sparse else None
             if new is None and value is not before and isinstance(value, np.ndarray):
                 new = numpy_helper.from_array(value)
@@ -172,7 +173,7 @@ def _is_prunable(value: Array | SparseTensor) -> bool:
 def _pruned(
     value: Array | SparseTensor, sparsity: float, block: tuple[int, int], name: str
 ) -> Array | SparseTensor:
-    if max(block) == 1 and count_nonzeros(value) <= (1 - sparsity) * value.size:
+    if max(block) == 1 and host.count_nonzeros(value) <= (1 - sparsity) * value.size:
         return value
     return prune_by_magnitude(_dense(value, name), sparsity, block)
 
@@ -184,7 +185,7 @@ def _smaller_if_sparse(value: Array | SparseTensor, narrow: bool) -> SparseTenso
         if not _is_portable(value.dtype) or (value.dtype.kind == "i" and value.ndim < 2):
             return None
         entry_bytes = value.itemsize + index_type.itemsize
-        if count_nonzeros(value) * entry_bytes + _SPARSE_OVERHEAD_BYTES >= value.nbytes:
+        if host.count_nonzeros(value) * entry_bytes + _SPARSE_OVERHEAD_BYTES >= value.nbytes:
             return None
     positions, values = host.linear_entries(value)
     return encode_sparse(positions.astype(index_type, copy=False), values, value.shape)
@@ -208,13 +209,9 @@ def _needed_sparse(model: ModelProto) -> set[str]:
 
 
 def _dense(value: Array | SparseTensor, name: str) -> Array:
-    is_sparse = isinstance(value, SparseTensor)
-    return host.densify(value, f"the dense form of {name!r}") if is_sparse else value
-
-
-def count_nonzeros(value: Array | SparseTensor) -> int:
-    stored = value.values.numpy() if isinstance(value, SparseTensor) else value
-    return int(np.count_nonzero(nonzero_mask(stored)))
+    if isinstance(value, SparseTensor):
+        return host.densify(value, f"the dense form of {name!r}")
+    return value
 
 
 def _store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> WeightChange:
@@ -228,5 +225,5 @@ def _store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> W
                     helper.make_tensor_type_proto(values_of(new).data_type, new.dims)
                 )
     return WeightChange(
-        weight.name, value.shape, count_nonzeros(value), sparse, before, stored_bytes(new)
+        weight.name, value.shape, host.count_nonzeros(value), sparse, before, stored_bytes(new)
     )

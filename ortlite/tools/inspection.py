@@ -11,7 +11,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant, Graph
 from ortlite.graph.load import load_model
 from ortlite.runtime.explain import ExplainRow
-from ortlite.tools.conversion import count_nonzeros
+from ortlite.sparse.host import count_nonzeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ def report_weights(model: str | os.PathLike[str], rows: Sequence[ExplainRow]) ->
     loaded: dict[str, int] = {}
     for row in rows:
         named = set[str]().union(*(origins.get(name, ()) for name in row.weights))
-        used = sorted(named or read_by.get(row.name, ()))
+        used = sorted(named or read_by.get(row.name, set()))
         for name in used:
             # A step counts its weights together, and steps may share one.
             share = (nonzeros[name] + 1) / sum(nonzeros[other] + 1 for other in used)

@@ -54,7 +54,8 @@ def plot_weights(weights: Sequence[WeightReport], title: str, path: Path) -> Non
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure(figsize=(12, 3.6 + 2.2 * rows), layout="constrained")
-        top, bottom = figure.subfigures(2, 1, height_ratios=[3.2, 0.4 + 2.2 * rows])
+        grid = figure.add_gridspec(2, 1, height_ratios=[3.2, 0.4 + 2.2 * rows])
+        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         _draw_bars(top.subplots(), weights, printable(title))
         _draw_patterns(bottom, {index + 1: weights[index] for index in shown}, rows)
         with atomic_write(path) as stream:
@@ -102,4 +103,4 @@ def pattern(value: Constant) -> Array:
     rows, columns = np.divmod(linear_entries(value)[0], width)
     cells = rows // steps[0] * len(widths) + columns // steps[1]
     counts = np.bincount(cells, minlength=len(heights) * len(widths))
-    return counts.reshape(len(heights), len(widths)) / np.outer(heights, widths)
+    return np.asarray(counts.reshape(len(heights), len(widths)) / np.outer(heights, widths))

@@ -23,6 +23,7 @@ def random_inputs(inputs: Mapping[str, ValueType], shapes: Mapping[str, Shape]) 
             raise invalid_argument(f"input {name!r} is not a typed tensor; give it with --input")
         shape = shapes[name] if name in shapes else _default_shape(name, declared, sizes)
         check_allocation(shape, np.float64, f"input {name!r}")
+        values: Array
         if "float" in declared.dtype.name or declared.dtype.kind == "c":
             values = random.standard_normal(shape)
         else:

@@ -11,7 +11,7 @@ import scipy.io
 import scipy.sparse
 from onnx import helper, numpy_helper
 
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, require
 from tests.support.models import make_model, node, prune, sparse_initializer, sparse_type
 from tests.support.perceptron import assert_perceptron_result
 
@@ -154,8 +154,10 @@ def test_every_kind_of_output_is_written_safely(cli):
 
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])
 def test_the_profile_shows_steps_on_the_chosen_device(cli, device):
+    if device != "cpu":
+        require(device)
     np.save("x.npy", X)
     cli(f"run model.onnx --input x.npy --output y.npz --device {device} --profile trace.json")
     assert_perceptron_result(np.load("y.npz")["y"], X)
     steps = {event["name"]: event for event in json.loads(Path("trace.json").read_text())}
-    assert steps["head"]["args"]["device"].startswith(device.split(":")[0])
+    assert steps["head"]["args"]["device"].startswith(device)
