@@ -6,14 +6,14 @@ import dataclasses
 
 import numpy as np
 
-from ortlite.framework.element_types import nonzero_mask
 from ortlite.framework.sparse_tensor import SparseTensor
-from ortlite.graph.ir import Constant, Graph, Node
+from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
+from ortlite.sparse.host import count_nonzeros
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _FEW = 16
@@ -68,7 +68,9 @@ class NumpyStep(Step):
             self._node.op_type,
             self._prepared.kind,
             weights=tuple(self._weights),
-            density=None if largest is None else _density(largest),
+            density=count_nonzeros(largest) / largest.size
+            if largest is not None and largest.size
+            else None,
             weight_bytes=sum(weight.nbytes for weight in weights),
             reason=slow if self._prepared.kind == "reference" else self._reason,
         )
@@ -86,11 +88,6 @@ def is_weight(name: str, graph: Graph) -> bool:
 def _is_sparse(name: str, graph: Graph) -> bool:
     stored = graph.constants.get(name, graph.defaults.get(name))
     return isinstance(stored, SparseTensor) or graph.type_of(name).kind == "sparse_tensor"
-
-
-def _density(weight: Constant) -> float | None:
-    stored = weight.values.numpy() if isinstance(weight, SparseTensor) else weight
-    return int(np.count_nonzero(nonzero_mask(stored))) / weight.size if weight.size else None
 
 
 def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:

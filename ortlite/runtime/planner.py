@@ -30,13 +30,14 @@ def plan(graph: Graph, settings: Settings) -> Program:
     ):
         if is_region:
             outputs = [name for node in nodes for name in node.outputs if name in needed]
-            steps[:0] = [Region(part_of(graph, nodes, outputs), once, settings, workspaces)]
+            made: list[Step] = [Region(part_of(graph, nodes, outputs), once, settings, workspaces)]
         else:
-            steps[:0] = [
+            made = [
                 _node_step(node, graph, settings) if node.device == "cpu" else on_device.step(node)
                 for node in nodes
             ]
-        needed.update(name for node in nodes for name in node.reads())
+        steps[:0] = made
+        needed.update(name for step in made for name in step.inputs)
     return Program(steps, graph.constants, graph.outputs)
 
 

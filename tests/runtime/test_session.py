@@ -117,13 +117,15 @@ def test_only_the_requested_outputs_are_computed_and_a_failure_does_no_harm():
         negated = Neg(x)
         folded = Reshape(negated, shape)
     }"""
-    session = ortlite.InferenceSession(parse_model(text))
+    step_by_step = ortlite.SessionOptions(graph_optimization_level=LEVELS.ORT_DISABLE_ALL)
+    session = ortlite.InferenceSession(parse_model(text), step_by_step)
     x = np.arange(6, dtype=np.float32)
     assert_same(session.run(["negated"], {"x": x, "shape": [4, 4]}), [-x])
-    with pytest.raises(ortlite.Error, match="Reshape node"):
-        session.run(None, {"x": x, "shape": [4, 4]})
-    results = session.run(("folded", "negated"), {"x": x, "shape": [2, 3]})
-    assert_same(results, [-x.reshape(2, 3), -x])
+    for either in (session, ortlite.InferenceSession(parse_model(text))):
+        with pytest.raises(ortlite.Error, match="Reshape node"):
+            either.run(None, {"x": x, "shape": [4, 4]})
+        results = either.run(("folded", "negated"), {"x": x, "shape": [2, 3]})
+        assert_same(results, [-x.reshape(2, 3), -x])
 
 
 def test_an_unknown_operator_is_refused_at_load():
