@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
-from ortlite.kernels.convolution_problem import BACKWARD_WEIGHTS, FORWARD, ConvolutionProblem
+from ortlite.kernels.convolution_problem import (
+    BACKWARD_WEIGHTS,
+    FORWARD,
+    ConvolutionProblem,
+    LoopCounts,
+)
+from ortlite.kernels.cpu.convolution import Convolution, suits_patches
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.single import run_single
+from ortlite.kernels.cpu.transposed import TransposedConvolution, phases_of
+from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.kernels.numpy.convolution import backward_data, backward_weights, forward
-from ortlite.sparse.host import from_linear_entries, linear_entries
+from ortlite.kernels.sparse.entries import transposed
 
 
 def convolve(problem: ConvolutionProblem, a: Array, b: Array | SparseTensor) -> Array:
-    """D, for operands A and B in the problem's formats. A sparse weight stays sparse."""
+    """D, for operands A and B of one element type, in the problem's formats."""
     counts = problem.loop_counts(a.shape, b.shape)
-    if a.dtype != b.dtype:
-        raise invalid_argument(f"A is {a.dtype}, but B is {b.dtype}; give both one element type")
     if not np.can_cast(a.dtype, np.complex128) or a.dtype == bool:
         raise invalid_argument(f"the operands are {a.dtype}, but a convolution takes numbers")
-    a, b = a.transpose(problem.a.order), _transpose(b, problem.b.order)
+    a, b = a.transpose(problem.a.order), _in_order(b, problem.b.order)
     if problem.operation != BACKWARD_WEIGHTS:
-        d = (forward if problem.operation == FORWARD else backward_data)(counts, a, b)
+        d = _apply_weight(counts, a, b, is_forward=problem.operation == FORWARD)
     elif isinstance(b, SparseTensor):
         raise invalid_argument(f"B is sparse, but in {BACKWARD_WEIGHTS} it must be dense")
     else:
@@ -29,14 +39,36 @@ def convolve(problem: ConvolutionProblem, a: Array, b: Array | SparseTensor) -> 
     return np.ascontiguousarray(d.transpose(np.argsort(problem.d.order)))
 
 
-def _transpose(operand: Array | SparseTensor, order: Shape) -> Array | SparseTensor:
-    if not isinstance(operand, SparseTensor):
-        return operand.transpose(order)
+def _in_order(operand: Array | SparseTensor, order: Shape) -> Array | SparseTensor:
     if list(order) == sorted(order):
         return operand
-    positions, values = linear_entries(operand)
-    coordinates = np.unravel_index(positions, operand.shape)
-    shape = tuple(operand.shape[axis] for axis in order)
-    moved = np.ravel_multi_index([coordinates[axis] for axis in order], shape)
-    ascending = np.argsort(moved)
-    return from_linear_entries(moved[ascending], values[ascending], shape)
+    if isinstance(operand, SparseTensor):
+        return transposed(operand, order)
+    return operand.transpose(order)
+
+
+def _apply_weight(
+    counts: LoopCounts, x: Array, weight: Array | SparseTensor, *, is_forward: bool
+) -> Array:
+    if (operation := _generated(counts, weight, is_forward=is_forward)) is not None:
+        with contextlib.suppress(UnbindableError):
+            return run_single(operation, [x])
+    return (forward if is_forward else backward_data)(counts, x, weight)
+
+
+def _generated(
+    counts: LoopCounts, weight: Array | SparseTensor, *, is_forward: bool
+) -> Operation | None:
+    """Zeros are skipped only in a SparseTensor, so that a dense weight keeps inf * 0 = NaN."""
+    if not suits_patches(weight, counts.groups):
+        return None
+    sparse = isinstance(weight, SparseTensor)
+    if is_forward:
+        return Convolution("B", weight, counts.groups, lambda *_: counts, sparse=sparse)
+    strides = [axis.stride for axis in counts.axes]
+    phases = phases_of(weight.shape[2:], strides, [axis.dilation for axis in counts.axes])
+    if phases is None:
+        return None
+    return TransposedConvolution(
+        "B", weight, counts.groups, phases, lambda *_: counts, sparse=sparse
+    )

@@ -139,13 +139,20 @@ def pooling_axes(axes: Sequence[Axis], ceil_mode: int) -> tuple[Axis, ...]:
     return axes
 
 
-def window_sizes(axis: Axis, outputs: int, count_padding: int) -> Array:
-    """What an average divides by: the taps of each window that are inside, and at least 1."""
-    low, high = (0, axis.padded) if count_padding else (axis.pad_start, axis.padded - axis.pad_end)
-    starts = np.arange(outputs) * axis.stride
-    first = np.maximum(-((starts - low) // axis.dilation), 0)
-    last = np.minimum((high - 1 - starts) // axis.dilation, axis.filter - 1)
-    return np.asarray(np.maximum(last - first + 1, 1))
+def window_sizes(stated: Sequence[Axis], axes: Sequence[Axis], count_padding: int) -> Array:
+    """What an average divides by: the taps of each window that are inside, and at least 1.
+
+    What `ceil_mode` adds to the `stated` padding never counts.
+    """
+    sizes = np.ones((), np.int64)
+    for axis, outputs in zip(stated, (axis.output for axis in axes), strict=True):
+        low = 0 if count_padding else axis.pad_start
+        high = axis.padded if count_padding else axis.pad_start + axis.input
+        starts = np.arange(outputs) * axis.stride
+        first = np.maximum(-((starts - low) // axis.dilation), 0)
+        last = np.minimum((high - 1 - starts) // axis.dilation, axis.filter - 1)
+        sizes = np.multiply.outer(sizes, np.maximum(last - first + 1, 1))
+    return sizes
 
 
 def check_window_fits(axis: Axis, dimension: str) -> None:

@@ -11,11 +11,13 @@ from ortlite.optimizer.densify import densify_constants
 from ortlite.optimizer.fuse_attention import fuse_attention
 from ortlite.optimizer.fuse_elementwise import fuse_elementwise
 from ortlite.optimizer.fuse_products import fuse_products
+from ortlite.optimizer.fuse_windows import fuse_windows
 from ortlite.optimizer.placement import place_on_device
 from ortlite.optimizer.product_scales import move_product_scales
 from ortlite.optimizer.quantization import lower_quantization
 from ortlite.optimizer.relay import lower_relay
 from ortlite.optimizer.settings import Settings
+from ortlite.optimizer.sparse_rows import store_weights_by_rows
 from ortlite.optimizer.window_padding import fold_window_padding
 
 
@@ -47,6 +49,8 @@ def _fuse(graph: Graph, settings: Settings) -> None:
     """Give what is left on the CPU to generated kernels."""
     move_product_scales(graph)
     fuse_products(graph, settings)
+    store_weights_by_rows(graph)
+    fuse_windows(graph, settings)
     fuse_elementwise(graph)
     fuse_attention(graph)
     remove_dead_code(graph)

@@ -5,6 +5,7 @@ import pytest
 import ortlite
 from ortlite.ops import ConvolutionProblem, convolve
 from tests.support.convolution import plain_loop, random_case, whole_numbers
+from tests.support.devices import DEVICES, require
 from tests.support.models import assert_same
 
 ACTIVATIONS = ["NC{}", "N{}C", "CN{}"]
@@ -99,3 +100,16 @@ def test_bad_operands():
     ]:
         with pytest.raises(ortlite.Error, match=fault):
             convolve(*arguments)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_result_is_where_the_operands_are(device):
+    require(device)
+    given = Operands(7, density=0.5)
+    weight = ortlite.to_device(ortlite.to_sparse(given.w, "coo"), device)
+    forward = given.problem("ConvolutionForward", "xwy")
+    y = convolve(forward, given.x, weight)
+    dx = convolve(given.problem("ConvolutionBackwardData", "ywx"), given.dy, weight)
+    assert y.device == dx.device == weight.device
+    assert_same(ortlite.to_device(y, "cpu").numpy(), given.y)
+    assert dot(ortlite.to_device(dx, "cpu").numpy(), given.x) == dot(given.dy, given.y)

@@ -36,6 +36,7 @@ class Binder:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.stages: list[Stage] = []
+        self.table_bytes = 0
         self._slot_count = FIRST_FREE_SLOT
         self._buffer_bytes: dict[int, int] = {}
         self._input_slots: list[int] = []
@@ -52,6 +53,12 @@ class Binder:
         array = array if array.flags.aligned else array.copy()
         self._constants.append(array)
         return _view_of(array, ABSOLUTE, address_of(array))
+
+    def table(self, integers: Array) -> int:
+        """The address of a contiguous array that was made for this binding."""
+        self._constants.append(integers)
+        self.table_bytes += integers.nbytes
+        return address_of(integers)
 
     def allocate(
         self, shape: Shape, order: Sequence[int] | None = None, lane_axes: int = 0

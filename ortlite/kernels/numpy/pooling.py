@@ -1,6 +1,5 @@
 """Pooling, one window tap at a time."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -60,11 +59,7 @@ def average_pool(
     stated = onnx_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     axes = pooling_axes(stated, ceil_mode)
     total = _pool(np.add, widen(x), axes, 0)
-    sizes = (
-        window_sizes(before, after.output, count_include_pad)
-        for before, after in zip(stated, axes, strict=True)
-    )
-    total /= functools.reduce(np.multiply.outer, sizes).astype(total.dtype)
+    total /= window_sizes(stated, axes, count_include_pad).astype(total.dtype)
     return total.astype(x.dtype, copy=False)
 
 

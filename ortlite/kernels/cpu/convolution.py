@@ -1,0 +1,68 @@
+"""Forward convolution with a constant weight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from ortlite.framework.arrays import Shape
+from ortlite.graph.ir import Constant
+from ortlite.kernels.convolution_problem import LoopCounts
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
+from ortlite.kernels.cpu.patches import multiply_patches, pack_groups
+from ortlite.kernels.cpu.planes import MAX_RANK, MAX_TAPS, Reach
+from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
+from ortlite.kernels.cpu.stencils import add_stencil
+from ortlite.kernels.cpu.taps import planes_for
+from ortlite.kernels.cpu.views import View
+from ortlite.kernels.sparse.entries import reshaped
+
+# The loop counts for the shapes of an input and a weight.
+Lowering: TypeAlias = Callable[[Shape, Shape], LoopCounts]
+
+
+def suits_patches(weight: Constant, groups: int) -> bool:
+    """Whether a weight can be packed. If not, NumPy runs the node, or says what is wrong."""
+    if weight.dtype != np.float32 or not 1 <= weight.ndim - 2 <= MAX_RANK or 0 in weight.shape:
+        return False
+    whole_groups = groups > 0 and weight.shape[0] % groups == 0
+    return whole_groups and math.prod(weight.shape[2:]) <= MAX_TAPS and suits_blocks(weight)
+
+
+class Convolution(SpatialOperation):
+    """`weight` is KCYX. A group of one channel in and one out is a stencil, any other a product."""
+
+    def __init__(
+        self, name: str, weight: Constant, groups: int, lower: Lowering, *, sparse: bool = True
+    ) -> None:
+        self._name, self._shape, self._lower = name, weight.shape, lower
+        matrix = reshaped(weight, (weight.shape[0], math.prod(weight.shape[1:])))
+        depthwise = weight.shape[:2] == (groups, 1)
+        self._weight = pack_groups(matrix, groups, sparse=sparse and not depthwise)
+        self._filters = np.ascontiguousarray(self._weight.unpack()) if depthwise else None
+        self.reason = self._weight.reason
+        if depthwise:
+            self.reason = "depthwise, which has too few weights for skipping zeros to pay"
+
+    def weights(self) -> dict[str, PackedWeight]:
+        return {self._name: self._weight}
+
+    def unpacked(self) -> dict[str, Constant]:
+        return {self._name: reshaped(self._weight.unpack(), self._shape)}
+
+    def plan(self, x: Shape) -> tuple[Shape, AddStages]:
+        counts = self._lower(x, self._shape)
+
+        def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
+            planes = planes_for(map(Reach.of, counts.axes))
+            if self._filters is None:
+                multiply_patches(binder, self._weight, counts.groups, planes, x, epilogue, result)
+            else:
+                add_stencil(binder, "weighted", planes, x, epilogue, result, self._filters)
+
+        return counts.output_shape, add_stages

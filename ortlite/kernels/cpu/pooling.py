@@ -1,0 +1,62 @@
+"""Max, average and global pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ortlite.framework.arrays import Shape
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
+from ortlite.kernels.cpu.expression import Expression, Term
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.planes import Reach
+from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
+from ortlite.kernels.cpu.stencils import add_stencil
+from ortlite.kernels.cpu.taps import planes_for
+from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.kernels.windows import onnx_axes, pooling_axes, window_sizes
+
+
+class Pooling(SpatialOperation):
+    """MaxPool without indices, or AveragePool."""
+
+    def __init__(self, attributes: Mapping[str, Any], *, average: bool) -> None:
+        self._attributes, self._average = attributes, average
+
+    def plan(self, x: Shape) -> tuple[Shape, AddStages]:
+        get = self._attributes.get
+        window = self._attributes["kernel_shape"], get("strides"), get("dilations"), get("pads")
+        stated = onnx_axes(x[2:], *window, get("auto_pad", "NOTSET"))
+        axes = pooling_axes(stated, get("ceil_mode", 0))
+
+        def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
+            planes = planes_for(map(Reach.of, axes))
+            if not self._average:
+                add_stencil(binder, "maximum", planes, x, epilogue, result)
+                return
+            sizes = window_sizes(stated, axes, get("count_include_pad", 0))
+            divisors = sizes.astype(np.float32).reshape(1, -1)
+            add_stencil(binder, "average", planes, x, epilogue, result, divisors)
+
+        return (*x[:2], *(axis.output for axis in axes)), add_stages
+
+
+class GlobalPooling(Operation):
+    """A reduction of every axis from the third on."""
+
+    def __init__(self, reduction: str, *, keep_axes: bool = True) -> None:
+        terms = (Term("operand"), Term(reduction, (0,)))
+        self._reduce = Elementwise(Expression(terms, np.zeros(0, np.float32), 0, -1))
+        self._keep_axes = keep_axes
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        (x,) = inputs
+        if x.ndim < 3:
+            raise UnbindableError
+        flat = binder.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+        reduced = self._reduce.bind(binder, [flat], leaves=leaves)
+        return binder.reshape(reduced, x.shape[:2] + (1,) * (x.ndim - 2) * self._keep_axes)

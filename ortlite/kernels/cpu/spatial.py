@@ -1,0 +1,52 @@
+"""What operations on (batch, channels, *spatial) share: flat planes in, flat planes out."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Shape
+from ortlite.framework.status import Error
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.multiply import Product
+from ortlite.kernels.cpu.views import UnbindableError, View
+
+# Adds the stages from x, through an epilogue, to the result: each (batch, channels, positions).
+AddStages: TypeAlias = Callable[[Binder, View, Epilogue, View], None]
+
+
+class SpatialOperation(Product):
+    @abstractmethod
+    def plan(self, x: Shape) -> tuple[Shape, AddStages]:
+        """The result's shape, and how to compute it. Raises an Error if `x` does not fit."""
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
+        try:
+            shape, add_stages = self.plan(x.shape)
+            check_allocation(shape, np.float32, "the result")
+        except Error:
+            raise UnbindableError from None  # The NumPy twin says it again, with the node's name.
+        result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
+        x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
+        if not epilogue.fits(shape):
+            add_stages(binder, x, Epilogue(), sums)
+            return epilogue.after(binder, result)
+        operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
+        add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
+        return result
+
+
+def _flat(binder: Binder, view: View, steps: Shape) -> View:
+    """`view` with one axis of positions, copied unless that axis has one of `steps`."""
+    shape = (*view.shape[:2], math.prod(view.shape[2:]))
+    flat = view.reshape(shape)
+    if flat is not None and flat.strides[2] in steps:
+        return flat
+    return binder.reshape(binder.rearranged(view, range(view.ndim), view.ndim - 2), shape)
