@@ -106,7 +106,7 @@ class _Fuser:
         expression, operands = translate(
             nodes,
             graph,
-            product and product.outputs[0],
+            product.outputs[0] if product else None,
             smooth=all(reader.op_type == "Softmax" for reader in readers) and bool(readers),
         )
         if not operands or [node.op_type for node in nodes] == ["Cast"]:

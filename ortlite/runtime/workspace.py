@@ -37,7 +37,7 @@ class Workspaces:
         inputs: Sequence[Array],
         timed: Sequence[tuple[range, Callable[[int, int], None]]] = (),
     ) -> list[Array]:
-        """The binding's outputs. If `timed` covers the stages, each part reports its start and end."""
+        """The binding's outputs. `timed` cuts the stages into parts that report their times."""
         team, script = current_team(), binding.script
         table_bytes = -(-binding.offsets.nbytes // CACHE_LINE) * CACHE_LINE
         buffers_start = table_bytes + team.size * script.scratch_bytes

@@ -1,13 +1,19 @@
 """Arrays that lie against a page that may not be touched, and the tilings to test them on."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 
 import numpy as np
 import pytest
 
+from ortlite.codegen.jit import address_of
 from ortlite.codegen.target import TARGETS, use_target
+from ortlite.codegen.team import current_team
+from ortlite.kernels.cpu import packing
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.runtime.workspace import Workspaces
 
 _NO_ACCESS = 0
 
@@ -35,3 +41,41 @@ def target(request):
     """Runs a test once for each processor's tiling."""
     with use_target(request.param):
         yield request.param
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    """Gives each input, weight, buffer and scratch area of a region its own guarded memory.
+
+    It starts as NaN, so that reading what was never written shows in the result.
+    """
+    sizes = {}
+    sides = itertools.cycle(["end", "end", "start"])
+    finish, constant = Binder.finish, Binder.constant
+
+    def poisoned(shape, dtype=np.float32):
+        return guarded(np.full(shape, np.nan if dtype == np.float32 else 255, dtype), next(sides))
+
+    def moved(array):
+        return guarded(array, next(sides)) if array.flags.c_contiguous else array
+
+    def recording_finish(binder, outputs):
+        binding = finish(binder, outputs)
+        sizes[id(binding)] = binder._buffer_bytes
+        return binding
+
+    def run(_, binding, inputs):
+        team, script = current_team(), binding.script
+        arrays = {slot: poisoned(size // 4) for slot, size in sizes[id(binding)].items()}
+        arrays |= dict(zip(binding.input_slots, map(moved, inputs), strict=True))
+        arrays |= {view.slot: poisoned(view.shape) for view in binding.outputs}
+        slots = np.zeros_like(binding.offsets)
+        slots[list(arrays)] = [address_of(array) for array in arrays.values()]
+        scratch = poisoned(team.size * script.scratch_bytes // 4)
+        team.run(script, address_of(slots), address_of(scratch))
+        return [arrays[view.slot] for view in binding.outputs]
+
+    monkeypatch.setattr(Binder, "finish", recording_finish)
+    monkeypatch.setattr(Binder, "constant", lambda binder, array: constant(binder, moved(array)))
+    monkeypatch.setattr(Workspaces, "run", run)
+    monkeypatch.setattr(packing, "_empty", poisoned)

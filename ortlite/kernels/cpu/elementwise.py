@@ -41,7 +41,7 @@ class Elementwise(Operation):
         for name, arguments, _, number in self.expression.terms:
             if name in REDUCTIONS and not spans[arguments[0]]:
                 raise UnbindableError  # Its loop would count one element many times.
-            inherited = name not in REDUCTIONS and any([spans[each] for each in arguments])
+            inherited = name not in REDUCTIONS and any(spans[each] for each in arguments)
             spans.append(operands[number] if name == "operand" else inherited)
         return not spans[-1]
 

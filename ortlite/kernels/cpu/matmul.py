@@ -49,40 +49,42 @@ class WeightProduct(Product):
         axis = x.ndim - (2 if self._on_left and x.ndim > 1 else 1)
         if axis < 0 or x.shape[axis] != self._weight.depth:
             raise UnbindableError
-        shape = (*x.shape[:axis], self._weight.rows, *x.shape[axis + 1 :])
-        if not epilogue.fits(shape):
-            return epilogue.after(binder, self._bind(binder, x, axis, shape, Epilogue(), False))
-        return self._bind(binder, x, axis, shape, epilogue, leaves)
+        return multiply_along(binder, self._weight, x, axis, epilogue, leaves)
 
-    def _bind(
-        self, binder: Binder, x: View, axis: int, shape: Shape, epilogue: Epilogue, leaves: bool
-    ) -> View:
-        """Multiply along `axis`. The other axes count tokens, and share panels where they can."""
-        tokens = [other for other in x.memory_order() if other != axis]
-        *outer, lanes = merge_axes([x], tokens) or [[]]
-        if outer and math.prod([x.shape[other] for other in lanes]) < PANEL:
-            outer, lanes = [], [other for other in tokens if x.shape[other] > 1]
-        before = [other for other in tokens if other not in lanes]
-        order, groups = [*before, axis, *lanes], [*outer, [axis], lanes]
 
-        def arranged(view: View) -> View:
-            if any(len(merge_axes([view], group)) > 1 for group in groups if len(group) > 1):
-                view = binder.rearranged(view, order, len(lanes))
-            return regroup(view, groups)
+def multiply_along(
+    binder: Binder, weight: PackedWeight, x: View, axis: int, epilogue: Epilogue, leaves: bool
+) -> View:
+    """`axis` of `x` holds the features. The others count tokens, which share panels if they can."""
+    shape = (*x.shape[:axis], weight.rows, *x.shape[axis + 1 :])
+    if not epilogue.fits(shape):
+        return epilogue.after(binder, multiply_along(binder, weight, x, axis, Epilogue(), False))
+    tokens = [other for other in x.memory_order() if other != axis]
+    *outer, lanes = merge_axes([x], tokens) or [[]]
+    if outer and math.prod([x.shape[other] for other in lanes]) < PANEL:
+        outer, lanes = [], [other for other in tokens if x.shape[other] > 1]
+    order = [*[other for other in tokens if other not in lanes], axis, *lanes]
+    groups = [*outer, [axis], lanes]
 
-        result = binder.allocate(shape)
-        if not leaves or len(merge_axes([result], lanes)) > 1 or outer:
-            result = binder.allocate(shape, order, len(lanes))
-        sums = regroup(result, groups)
-        tiling = product_tiling(sums.shape, self._weight, binder.threads)
-        features = arranged(x)
-        if tiling.height < self._weight.rows:  # Each task would transpose them again.
-            features = binder.along(features, -1)
-        operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
-        filler = copying_filler(tiling.tile(features, all_rows=True))
-        factor = packed_factor(self._weight, tiling)
-        add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), sums)
-        return result
+    def merges(view: View) -> bool:
+        return all(len(group) < 2 or len(merge_axes([view], group)) == 1 for group in groups)
+
+    def arranged(view: View) -> View:
+        return regroup(view if merges(view) else binder.rearranged(view, order, len(lanes)), groups)
+
+    if not leaves or not merges(result := binder.allocate(shape)):
+        result = binder.allocate(shape, order, len(lanes))
+    sums, features = regroup(result, groups), arranged(x)
+    tiling = product_tiling(sums.shape, weight, binder.threads)
+    if tiling.height < weight.rows:  # Each task would transpose them again.
+        features = binder.along(features, -1)
+    operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
+    factor, filler = (
+        packed_factor(weight, tiling),
+        copying_filler(tiling.tile(features, all_rows=True)),
+    )
+    add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), sums)
+    return result
 
 
 class DynamicProduct(Product):

@@ -78,7 +78,7 @@ def copying_filler(features: Tile) -> Filler:
 def multiply_call(
     factor: Factor, filler: Filler, sums: Tile, rows: Argument, lanes: Argument
 ) -> Call:
-    common = [factor.depth, factor.block, scratch_tile(0).address, sums.address, lanes, rows]
+    common = (factor.depth, factor.block, scratch_tile(0).address, sums.address, lanes, rows)
     return Call(
         _multiply(factor.tile, filler.kernel), [*common, *factor.arguments, *filler.arguments]
     )

@@ -66,7 +66,7 @@ def lane_step(lanes: int) -> int:
     return max(lanes, 8)
 
 
-def _widths(code: Code, lanes: Int, most: int) -> Iterator[int]:
+def widths(code: Code, lanes: Int, most: int) -> Iterator[int]:
     """Write a loop's body for each width up to `most` vectors; the one that covers `lanes` runs."""
     step = lane_step(code.lanes)
     steps = ((lanes + (step - 1)) // step).at_most(most * code.lanes // step)
@@ -84,7 +84,7 @@ def sparse_tile(code: Code) -> None:
 
     head_bytes = (chunk_rows + (together - 1)) // together * (together + 1)
     first_chunk = task.block * chunk_count + first_row // chunk_rows
-    for vectors in _widths(code, task.lanes, PANEL // code.lanes):
+    for vectors in widths(code, task.lanes, PANEL // code.lanes):
         chunk = code.variable(first_chunk)
         with code.loop(0, task.rows, chunk_rows) as row:
             sums, first_head = task.sums + row * PANEL, heads + chunk.get() * head_bytes
@@ -137,7 +137,7 @@ def dense_tile(code: Code) -> None:
         rows = [weights + (first + n).at_most(task.rows - 1) * row_stride for n in range(together)]
         upcoming = weights + (first + 2 * together) * row_stride
         with code.loop(0, task.lanes, widest * code.lanes) as lane:
-            for vectors in _widths(code, task.lanes - lane, widest):
+            for vectors in widths(code, task.lanes - lane, widest):
                 registers = _Registers(code, together, vectors)
                 with code.loop(0, task.depth) as step:
                     (upcoming + step * together).prefetch()

@@ -129,11 +129,13 @@ def merge_axes(views: Sequence[View], axes: Sequence[int], apart: int = -1) -> l
     for axis in axes:
         if shape[axis] == 1 and axis != apart:
             continue
-        if groups and apart not in (axis, outer := groups[-1][-1]):
-            if all([v.strides[outer] == v.strides[axis] * shape[axis] for v in views]):
-                groups[-1].append(axis)
-                continue
-        groups.append([axis])
+        outer = groups[-1][-1] if groups else apart
+        if apart not in (axis, outer) and all(
+            view.strides[outer] == view.strides[axis] * shape[axis] for view in views
+        ):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
     return groups
 
 
