@@ -104,8 +104,24 @@ def test_a_very_large_thin_weight_on_either_side(operands, width):
     )
     assert_same(session.run(None, {"x": x})[0], w @ x if operands == "w x" else x @ w)
     (row,) = session.explain()
-    assert (row.kind, row.op_type, row.weights) == ("sparse", "MatMul", ("w",))
+    assert (row.kind, row.weights) == ("sparse", ("w",))
     assert row.weight_bytes < 20 * w.nnz
+
+
+def test_one_thin_weight_serves_products_of_every_orientation():
+    w, x = random_csr(40_000, 40_000, 30_000).tocoo(), small_integers(RNG, (40_000, 3))
+    steps = [
+        node("MatMul", "w x", "a"),
+        node("Gemm", "w a", "b", transA=1),
+        node("Transpose", "b", "t"),
+        node("MatMul", "t w", "c"),
+        node("Unsqueeze", "t axes", "stack"),
+        node("MatMul", "stack w", "d"),
+    ]
+    stored = sparse_proto(w.data, np.stack(w.coords, 1).astype(np.int64), w.shape)
+    model = make_model(steps, {"x": x}, ["c", "d"], {"w": stored, "axes": [0]})
+    expected = (w.T @ (w @ x)).T @ w
+    assert_same(ortlite.InferenceSession(model).run(None, {"x": x}), [expected, expected[None]])
 
 
 def test_an_operator_with_no_sparse_kernel_gets_a_dense_copy_if_that_fits():

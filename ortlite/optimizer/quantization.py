@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ortlite.framework.arrays import Array
@@ -20,7 +19,13 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.dispatch import prepare
-from ortlite.kernels.numpy.quantized import centered, per_channel, per_column, rescaling
+from ortlite.kernels.numpy.quantized import (
+    centered,
+    integer_range,
+    per_channel,
+    per_column,
+    rescaling,
+)
 from ortlite.kernels.sparse.reductions import sum_entries
 from ortlite.optimizer.cleanup import clean_up
 from ortlite.optimizer.emitter import Emitter
@@ -269,4 +274,4 @@ class _Lowering:
         """The range of an integer type of at most 16 bits."""
         dtype = self._dtype(name)
         _require("int" in dtype.name and dtype.itemsize <= 2)
-        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+        return integer_range(dtype)

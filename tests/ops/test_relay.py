@@ -187,10 +187,8 @@ def test_constant_layers_become_sparse_products():
     assert [(row.kind, row.weights) for row in rows] == [("sparse", ("a",)), ("sparse", ("d",))]
 
 
-REAL = {
-    name: getattr(math, name, None)
-    for name in "log log2 log10 exp erf sqrt sin cos tan sinh cosh tanh asin acos atan asinh atanh".split()
-}  # noqa: SIM905
+IN_MATH = "log log2 log10 exp erf sqrt sin cos tan sinh cosh tanh asin acos atan asinh atanh"
+REAL = {name: getattr(math, name) for name in IN_MATH.split()}
 REAL |= {"rsqrt": lambda x: x**-0.5, "sigmoid": scipy.special.expit, "negative": lambda x: -x}
 
 
@@ -304,7 +302,8 @@ def test_fast_functions(run, name, exact):
     assert_same(run(f"fast_{name}", x), exact(x), rtol=1e-5, atol=1e-5)
 
 
-KEEP_ZERO = "erf sqrt sin tan sinh tanh asin atan asinh atanh floor ceil trunc abs negative round sign isnan isinf copy zeros_like fast_erf fast_tanh"
+KEEP_ZERO = """erf sqrt sin tan sinh tanh asin atan asinh atanh floor ceil
+trunc abs negative round sign isnan isinf copy zeros_like fast_erf fast_tanh"""
 
 
 @pytest.mark.parametrize("name", [*KEEP_ZERO.split(), "exp", "cos", "log", "isfinite", "ones_like"])

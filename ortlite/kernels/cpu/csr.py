@@ -13,7 +13,7 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import address_of, generated
-from ortlite.codegen.script import Call, Linear, Stage
+from ortlite.codegen.script import Argument, Call, Linear, Stage
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
@@ -22,7 +22,7 @@ from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 
 TILE_VECTORS = 8  # accumulators across one output row
 LOOKAHEAD = 16  # entries between a prefetch and its use
-CACHED_BYTES = 256 << 10  # a dense side up to this size needs no prefetch
+CACHED_BYTES = 1 << 20  # a dense side up to this size needs no prefetch
 TASK_WORK = 1 << 18  # multiply-adds that are worth handing to another thread
 TASKS_PER_THREAD = 8
 
@@ -54,7 +54,7 @@ def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
             indptr.dtype,
         )
         source, target = (Linear(address_of(x) + 4 * start, (4 * tile,)) for x in (dense, result))
-        arguments = (
+        arguments: tuple[Argument, ...] = (
             Linear(address_of(bounds), (0, bounds.itemsize)),
             *map(address_of, (values, indices, indptr)),
             *(matrix.nnz - 1, source, target, width, count % lanes),

@@ -117,7 +117,7 @@ def zip_map(
     labels, rows = _labels(classlabels_int64s, classlabels_strings).tolist(), dense(_as_rows(x))
     if rows.shape[1] != len(labels):
         raise ValueError(f"it has {len(labels)} labels, but each row has {rows.shape[1]} scores")
-    return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
+    return [dict(zip(labels, row.tolist(), strict=True)) for row in rows]
 
 
 def _labels(integers: Sequence[int], strings: Sequence[str]) -> Array:

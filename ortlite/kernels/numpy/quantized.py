@@ -176,6 +176,11 @@ def centered(x: Operand, zero_point: Array | None, dtype: np.dtype[Any]) -> Oper
     )
 
 
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(limits.min), int(limits.max)
+
+
 def rescaling(a_scale: Array, b_scale: Array, y_scale: Array) -> Array:
     """What takes a product's integer sums to steps of the result."""
     return np.asarray(
@@ -223,8 +228,8 @@ def _requantize(steps: Array, zero_point: Array, saturate: bool = True) -> Array
     steps, offset = convert(np.asarray(steps), _FLOAT32), convert(zero_point, _FLOAT32)
     if "float" in zero_point.dtype.name:
         return convert(np.asarray(steps + offset), zero_point.dtype, saturate)
-    limits = ml_dtypes.iinfo(zero_point.dtype)
-    codes = np.fmin(np.fmax(np.rint(steps) + offset, int(limits.min)), int(limits.max))
+    low, high = integer_range(zero_point.dtype)
+    codes = np.fmin(np.fmax(np.rint(steps) + offset, low), high)
     return np.asarray(codes).astype(zero_point.dtype)
 
 

@@ -114,7 +114,7 @@ def strided_slice(
             size if length < 0 else at + length
             for at, length, size in zip(starts, stops, x.shape, strict=False)
         ]
-    return x[*map(slice, starts, stops, steps), ...]
+    return np.asarray(x[tuple(map(slice, starts, stops, steps))], x.dtype)
 
 
 @kernel("sparse_to_dense", domain=DOMAIN)

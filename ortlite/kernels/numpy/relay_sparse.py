@@ -146,7 +146,7 @@ def read_filters(
 
 def without_padding(matrix: SparseTensor, indptr: Array) -> SparseTensor:
     """The matrix without its stored zeros, which would turn an inf in column 0 into NaN."""
-    counts = np.diff(indptr.astype(np.int64))
+    counts: Array = np.diff(indptr.astype(np.int64))
     if (uneven := np.flatnonzero(counts % WARP)).size:
         raise ValueError(
             f"row {uneven[0]} has {counts[uneven[0]]} entries, not a multiple of {WARP}; "

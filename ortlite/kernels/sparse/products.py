@@ -49,7 +49,7 @@ def product(
         return _sparse_times_dense(a, transpose_a, dense(b).T if transpose_b else dense(b))
     if isinstance(b, SparseTensor):
         return _sparse_times_dense(b, not transpose_b, a if transpose_a else a.T).T
-    return np.matmul(a.T if transpose_a else a, b.T if transpose_b else b)
+    return np.asarray((a.T if transpose_a else a) @ (b.T if transpose_b else b))
 
 
 def _working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
