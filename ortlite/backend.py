@@ -6,10 +6,11 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
-from ortlite import InferenceSession, SessionOptions
 from ortlite.framework.element_types import as_element_array, code_of
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.schemas import newest_opsets
+from ortlite.runtime.options import SessionOptions
+from ortlite.runtime.session import InferenceSession
 
 __all__ = ["BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
@@ -19,6 +21,13 @@ from ortlite.sparse.host import densify
 
 # What NumPy, or a kernel, raises when operands do not fit the operator or one another.
 _COMPLAINTS = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError)
+
+_ATTRIBUTE_TYPES: tuple[tuple[Any, type, str], ...] = (
+    (int, Integral, "an integer"),
+    (float, Real, "a number"),
+    (str, str, "a string"),
+    (Sequence[int], Sequence, "a list of integers"),
+)
 
 _signature = functools.cache(inspect.signature)
 
@@ -134,19 +143,28 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
         if name not in node.attributes:
             if parameter.default is parameter.empty:
                 raise invalid_graph(f"{where} lacks its attribute {name!r}")
-        elif get_origin(parameter.annotation) is Literal:
-            choices = get_args(parameter.annotation)
-            if node.attributes[name] not in choices:
-                raise invalid_graph(
-                    f"{where} has {name}={node.attributes[name]!r}; "
-                    f"use one of {', '.join(map(repr, choices))}"
-                )
+        elif wanted := _misfit(node.attributes[name], parameter.annotation):
+            raise invalid_graph(
+                f"{where} has {name}={reprlib.repr(node.attributes[name])}; use {wanted}"
+            )
     unknown = sorted(node.attributes.keys() - attributes.keys())
     if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
         raise invalid_graph(
             f"{where} has the unknown attribute {unknown[0]!r}; "
             f"it takes {', '.join(attributes) or 'none'}"
         )
+
+
+def _misfit(value: object, annotation: Any) -> str | None:
+    """What an attribute should be, if it is not."""
+    if get_origin(annotation) is Literal:
+        choices = get_args(annotation)
+        fits = isinstance(value, str | Integral) and value in choices
+        return None if fits else f"one of {', '.join(map(repr, choices))}"
+    for declared, accepted, words in _ATTRIBUTE_TYPES:
+        if annotation in (declared, declared | None) and not isinstance(value, accepted):
+            return words
+    return None
 
 
 def _dense_copy(value: Any, name: str) -> Any:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.element_types import as_element_array
 from ortlite.framework.status import not_implemented
-from ortlite.graph.ir import Node, ValueType
-from ortlite.graph.save import node_to_proto
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.graph.save import graph_to_proto
 from ortlite.graph.schemas import find_schema, newest_opsets
 from ortlite.graph.type_rules import output_types
 
@@ -36,26 +37,19 @@ REFERENCE_OPERATORS: dict[str, dict[str, int]] = {
         "NegativeLogLikelihoodLoss": 12,
         "Pack": 29,
         "RegexFullMatch": 20,
-        "RoiAlign": 16,
         "STFT": 17,
         "SoftmaxCrossEntropyLoss": 12,
         "StringConcat": 20,
-        "StringNormalizer": 10,
-        "StringSplit": 20,
         "TfIdfVectorizer": 9,
         "Unpack": 29,
     },
     "ai.onnx.ml": {
-        "DictVectorizer": 1,
         "FeatureVectorizer": 1,
         "Imputer": 1,
-        "LabelEncoder": 2,
         "OneHotEncoder": 1,
         "SVMClassifier": 1,
         "SVMRegressor": 1,
         "TreeEnsemble": 5,
-        "TreeEnsembleClassifier": 1,
-        "TreeEnsembleRegressor": 1,
     },
     "ai.onnx.preview": {"FlexAttention": 1},
     "ai.onnx.preview.training": {"Adagrad": 1, "Adam": 1, "Momentum": 1},
@@ -73,8 +67,11 @@ _SIZE_INPUTS = {
     "MelWeightMatrix": slice(0, 2),
 }
 
-# How the evaluator refuses a node or its operands, besides the ways that NumPy does.
-_REFUSALS = (RuntimeError, AssertionError, ImportError, OSError, re.error)
+# The evaluator checks little, so a bad node or operand can surface as any of these.
+_REFUSALS = (
+    *(RuntimeError, AssertionError, ImportError, OSError, re.error),
+    *(ValueError, LookupError, TypeError, ArithmeticError, AttributeError),
+)
 
 
 def reference_kernel(node: Node) -> Callable[..., tuple[Any, ...]]:
@@ -86,13 +83,18 @@ def reference_kernel(node: Node) -> Callable[..., tuple[Any, ...]]:
             f"{node}: ortlite has no kernel for {node.domain or 'ai.onnx'}.{node.op_type} "
             f"at opset {node.version}; docs/operators.md lists what it runs"
         )
+    if gap := _known_gap(node):
+        raise not_implemented(f"{node}: ortlite does not run {gap}")
     from onnx.reference import ReferenceEvaluator
 
-    proto = node_to_proto(node)
-    proto.output[:] = [f"{node.name}:{position}" for position in range(len(node.outputs))]
+    # As a graph, since the evaluator gives a bare node its operator's newest meaning.
+    outputs = [f"{node.name}:{position}" for position in range(len(node.outputs))]
+    graph = Graph([replace(node, outputs=outputs)], [name for name in node.inputs if name], outputs)
+    nested = [inner for subgraph in node.subgraphs() for inner in subgraph.nodes]
+    opsets = newest_opsets() | {each.domain: each.version for each in (*nested, node)}
     try:
-        evaluator = ReferenceEvaluator(proto, opsets=newest_opsets() | {node.domain: node.version})
-    except (*_REFUSALS, ValueError, LookupError, TypeError, AttributeError) as error:
+        evaluator = ReferenceEvaluator(graph_to_proto(graph), opsets)
+    except _REFUSALS as error:
         raise not_implemented(f"{node}: onnx's reference evaluator refuses it: {error}") from error
 
     def run(*inputs: Any) -> tuple[Any, ...]:
@@ -103,14 +105,29 @@ def reference_kernel(node: Node) -> Callable[..., tuple[Any, ...]]:
         check_allocation((count,), np.float64, "the result")
         feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
         try:
-            results = evaluator.run(list(proto.output), feeds)
+            results = evaluator.run(outputs, feeds)
         except _REFUSALS as error:
-            raise ValueError(str(error)) from error
+            raise ValueError(
+                f"onnx's reference evaluator cannot run it with these attributes and operands "
+                f"({type(error).__name__}: {error})"
+            ) from error
         # The evaluator is careless of element types: it may widen floats, and pads its strings.
-        given = [ValueType("tensor", getattr(each, "dtype", None)) for each in inputs]
+        given = [ValueType("tensor", None if each is None else each.dtype) for each in inputs]
         return tuple(map(_typed, results, output_types(node, schema, given)))
 
     return run
+
+
+def _known_gap(node: Node) -> str | None:
+    """Attributes with which the evaluator would give a wrong result, and the way round them."""
+    get = node.attributes.get
+    if node.op_type == "SVMClassifier" and len(get("prob_a", ())) > 1:
+        return "probabilities for more than two classes; fit the classifier without them"
+    if node.op_type == "TreeEnsemble" and (
+        get("post_transform") or get("aggregate_function", 1) > 1
+    ):
+        return "a post_transform, or a minimum or maximum of trees; export for ai.onnx.ml opset 3"
+    return None
 
 
 def _typed(result: Any, declared: ValueType) -> Any:

@@ -15,14 +15,15 @@ from ortlite.kernels.registry import kernel
 
 @kernel("Relu")
 def relu(x: Array) -> Array:
-    return np.maximum(x, x.dtype.type(0))
+    return np.asarray(np.maximum(x, x.dtype.type(0)))
 
 
 @kernel("LeakyRelu")
 @widened
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     if 0 < alpha <= 1:  # several times faster than a choice by mask
-        return np.maximum(x, x * alpha)
+        scaled = np.asarray(x * alpha)
+        return np.maximum(x, scaled, out=scaled)
     return np.where(x < 0, x * alpha, x)
 
 
@@ -58,7 +59,7 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 @kernel("Sigmoid")
 @widened
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 @kernel("HardSigmoid")
@@ -88,7 +89,7 @@ def softplus(x: Array) -> Array:
 @kernel("Softsign")
 @widened
 def softsign(x: Array) -> Array:
-    return x / (1 + np.abs(x))
+    return np.asarray(x / (1 + np.abs(x)))
 
 
 @kernel("Mish")
@@ -108,8 +109,10 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
 @widened
 def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     if approximate == "tanh":
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+        return np.asarray(
+            0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        )
+    return np.asarray(0.5 * x * (1 + erf(x * math.sqrt(0.5))))
 
 
 @kernel("GeGLU")
@@ -132,7 +135,7 @@ def _gated(gate: Array, x: Array) -> Array:
 
 def _below_peak(x: Array, axis: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
-    return x - x.max(axis, keepdims=True, initial=-np.inf)
+    return np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
 
 
 @kernel("Softmax", since=13)
@@ -148,7 +151,10 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 @widened
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_peak(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # Without the peak's own 1 in the sum, a near-certain class keeps its tiny logarithm.
+    peaks = shifted == 0
+    ties = (peaks.sum(axis, keepdims=True) - 1).astype(x.dtype)
+    return np.asarray(shifted - np.log1p((np.exp(shifted) - peaks).sum(axis, keepdims=True) + ties))
 
 
 @kernel("Hardmax", since=13)
@@ -157,7 +163,7 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
     if x.size == 0:
         return x
     positions = spread(np.arange(x.shape[axis]), axis, x.ndim)
-    return (positions == x.argmax(axis, keepdims=True)).astype(x.dtype)
+    return np.asarray((positions == x.argmax(axis, keepdims=True)).astype(x.dtype))
 
 
 def _register_flattening(op_type: str, function: Callable[..., Array]) -> None:

@@ -48,7 +48,7 @@ def divide(a: Array, b: Array) -> Array:
     if a.dtype.kind not in "iu":
         return a / b
     _check_divisor(b)
-    return (a - np.fmod(a, b)) // b  # ONNX rounds toward zero, NumPy toward -inf
+    return np.asarray((a - np.fmod(a, b)) // b)  # ONNX rounds toward zero, NumPy toward -inf
 
 
 @kernel("Mod")
@@ -66,7 +66,7 @@ def power(base: Array, exponent: Array) -> Array:
             return base * base if exponent.item() == 2 else base * base * base
         return np.power(base, widen(exponent)).astype(base.dtype, copy=False)
     if exponent.dtype.kind in "iu" and exponent.min(initial=0) >= 0:
-        return np.power(base, exponent.astype(base.dtype))  # exact beyond 2**53
+        return np.asarray(np.power(base, exponent.astype(base.dtype)))  # exact beyond 2**53
     return np.power(base.astype(np.float64), exponent.astype(np.float64)).astype(base.dtype)
 
 

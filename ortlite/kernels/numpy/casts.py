@@ -51,7 +51,7 @@ def convert(
     if dtype == _SCALE:
         return _to_power_of_two(x, saturate, round_mode)
     if saturate and dtype.name.startswith("float8"):
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     return np.asarray(x).astype(dtype)
 
@@ -79,4 +79,4 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: RoundMode) -> Array:
     code = exponent + 126 + rounds_up
     code = np.where(magnitude == 0, -1, np.where(np.isinf(magnitude), 255, code))
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
-    return np.where(np.isnan(magnitude), 255, code).astype(np.uint8).view(_SCALE)
+    return np.asarray(np.where(np.isnan(magnitude), 255, code).astype(np.uint8).view(_SCALE))

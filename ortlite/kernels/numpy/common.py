@@ -79,7 +79,5 @@ def filled(shape: Iterable[int], value: Any, dtype: np.dtype[Any]) -> Array:
 def result_shape(shape: Iterable[int], dtype: np.dtype[Any]) -> tuple[int, ...]:
     """Check a shape that comes from values before anything of its size is allocated."""
     dimensions = tuple(shape)
-    if min(dimensions, default=0) < 0:
-        raise ValueError(f"the result's shape {dimensions} has a negative dimension")
     check_allocation(dimensions, dtype, "the result")
     return dimensions

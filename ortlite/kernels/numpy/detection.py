@@ -1,12 +1,15 @@
 """Operators of object detectors."""
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import filled, scalar, widened
+from ortlite.kernels.numpy.common import filled, result_shape, scalar, widened
 from ortlite.kernels.registry import kernel
 
 
@@ -76,11 +79,10 @@ def max_roi_pool(
     scaled = rois[:, 1:] * spatial_scale
     corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(int).tolist()
     for pooled, sample, (left, top, right, bottom) in zip(result, rois[:, 0], corners, strict=True):
-        if not 0 <= sample < len(x):
-            raise IndexError(f"a region is in image {sample:g} of {len(x)}")
+        image = _image(x, sample)
         for row, rows in enumerate(_bins(top, bottom, pooled_shape[0])):
             for column, columns in enumerate(_bins(left, right, pooled_shape[1])):
-                if (window := x[int(sample), :, rows, columns]).size:
+                if (window := image[:, rows, columns]).size:
                     pooled[:, row, column] = window.max((1, 2))
     return result
 
@@ -91,3 +93,70 @@ def _bins(first: int, last: int, count: int) -> list[slice]:
         (first + each).clip(0).astype(int) for each in (np.floor(edges), np.ceil(edges))
     )
     return list(map(slice, starts[:-1], stops[1:]))
+
+
+@kernel("RoiAlign", since=16)
+@widened
+def roi_align(
+    x: Array,
+    rois: Array,
+    batch_indices: Array,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Array:
+    if x.ndim != 4 or rois.shape[1:] != (4,) or batch_indices.shape != rois.shape[:1]:
+        raise ValueError("the input must be NCHW, rois [regions, 4], and batch_indices [regions]")
+    result = filled((len(rois), x.shape[1], output_height, output_width), 0, x.dtype)
+    aligned = coordinate_transformation_mode == "half_pixel"
+    corners = rois.reshape(-1, 2, 2)[..., ::-1] * spatial_scale - 0.5 * aligned  # row, then column
+    sizes = np.maximum(corners[:, 1] - corners[:, 0], -np.inf if aligned else 1)
+    bins = result.shape[2:]
+    for pooled, sample, start, size in zip(
+        result, batch_indices, corners[:, 0], sizes, strict=True
+    ):
+        counts = [sampling_ratio or math.ceil(each) for each in size / np.array(bins, size.dtype)]
+        if min(counts) < 1:
+            continue
+        result_shape((*pooled.shape, *counts), x.dtype)
+        rows, columns = map(_bilinear_taps, start, size, bins, counts, x.shape[2:])
+        image = _image(x, sample)
+        terms = [
+            image[:, row[:, None, :, None], column[:, None, :]]
+            * (row_weight[:, None, :, None] * column_weight[:, None, :])
+            for (row, row_weight), (column, column_weight) in itertools.product(rows, columns)
+        ]
+        # The maximum is over the weighted pixels, not over the interpolated points.
+        pooled[...] = np.max(terms, (0, 4, 5)) if mode == "max" else np.sum(terms, 0).mean((3, 4))
+    return result
+
+
+def _bilinear_taps(
+    start: float, size: float, bins: int, count: int, pixels: int
+) -> list[tuple[Array, Array]]:
+    """For `count` points in each bin of an axis: the pixel on either side, and its weight."""
+    steps = np.arange(bins * count, dtype=np.float32).reshape(bins, count) + 0.5
+    points = start + steps * (size / (bins * count))
+    inside = (points >= -1) & (points <= pixels)
+    fraction, whole = np.modf(points.clip(0, pixels - 1))
+    before = whole.astype(np.intp)
+    return [
+        (before, (1 - fraction) * inside),
+        (np.minimum(before + 1, pixels - 1), fraction * inside),
+    ]
+
+
+@kernel("RoiAlign")
+@functools.wraps(roi_align)
+def roi_align_10(*inputs: Array, **attributes: Any) -> Array:
+    return roi_align(*inputs, **attributes, coordinate_transformation_mode="output_half_pixel")
+
+
+def _image(x: Array, sample: float) -> Array:
+    if not 0 <= sample < len(x):
+        raise IndexError(f"a region is in image {sample:g} of {len(x)}")
+    return x[int(sample), ...]

@@ -26,8 +26,10 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     count = max(-((first - last) // step) if exact else math.ceil((last - first) / step), 0)
     result_shape([count], start.dtype)
     if exact:
-        return np.arange(first, first + count * step, step, start.dtype)
-    return (first + step * np.arange(count, dtype=np.float64)).astype(start.dtype, copy=False)
+        return np.arange(first, first + count * step, step, dtype=start.dtype)
+    return np.asarray(
+        (first + step * np.arange(count, dtype=np.float64)).astype(start.dtype, copy=False)
+    )
 
 
 @kernel("EyeLike")

@@ -38,7 +38,7 @@ def grid_sample(
     total = np.zeros((*points.shape[:2], channels), np.promote_types(pixels.dtype, points.dtype))
     for corner in itertools.product(*neighbours):
         positions, weights = zip(*corner, strict=True)
-        total += pixels[(samples, *positions)] * math.prod(weights)[..., None]
+        total += pixels[(samples, *positions)] * np.prod(weights, 0)[..., None]
     return total.swapaxes(1, 2).reshape(shape).astype(x.dtype, copy=False)
 
 

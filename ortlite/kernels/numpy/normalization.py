@@ -67,7 +67,7 @@ def rms_normalization(
 @widened
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     scores, _, _ = _standardize(x, _axes_from(2, x), epsilon)
-    return scores * _per_channel(scale, x) + _per_channel(bias, x)
+    return np.asarray(scores * _per_channel(scale, x) + _per_channel(bias, x))
 
 
 @kernel("GroupNormalization", since=21)
@@ -86,7 +86,7 @@ def group_normalization(
         raise ValueError(f"{channels} channels do not form {num_groups} groups")
     groups = x.reshape(batch, num_groups, channels // num_groups, *extent)
     scores, _, _ = _standardize(groups, _axes_from(2, groups), epsilon)
-    return scores.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+    return np.asarray(scores.reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x))
 
 
 @kernel("GroupNormalization", since=18)
@@ -152,7 +152,7 @@ def mean_variance_normalization(
 ) -> Array:
     over = tuple(axes or range(x.ndim))
     centered = x - _mean(x, over)
-    return centered / (np.sqrt(_mean(centered * centered, over)) + epsilon)
+    return np.asarray(centered / (np.sqrt(_mean(centered * centered, over)) + epsilon))
 
 
 @kernel("LpNormalization")
@@ -174,4 +174,4 @@ def local_response_normalization(
         sums[front] += squares[back]
         if distance <= (size - 1) // 2:  # an even window reaches one less far back
             sums[back] += squares[front]
-    return x / (bias + alpha / size * sums) ** beta
+    return np.asarray(x / (bias + alpha / size * sums) ** beta)

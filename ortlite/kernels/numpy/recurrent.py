@@ -82,7 +82,9 @@ def _unroll(
         raise ValueError("X, W and R must have rank 3")
     x = x.swapaxes(0, layout)
     steps, batch, features = x.shape
-    passes, hidden = 2 if direction == "bidirectional" else 1, hidden_size or r.shape[2]
+    passes, hidden = 2 if direction == "bidirectional" else 1, r.shape[2]
+    if hidden_size not in (None, hidden):
+        raise ValueError(f"hidden_size is {hidden_size}, but R's is {hidden}")
     b = np.zeros((passes, 2 * gates * hidden), x.dtype) if b is None else b
     lengths = np.full(batch, steps) if lengths is None else lengths
     zeros = np.zeros((passes, batch, hidden), x.dtype)

@@ -21,15 +21,15 @@ def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def _sum(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.add.reduce(x, axes, keepdims=keep)
+    return np.sum(x, axes, keepdims=keep)
 
 
 def _max(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.maximum.reduce(x, axes, keepdims=keep, initial=_extremes(x.dtype)[0])
+    return np.max(x, axes, keepdims=keep, initial=_extremes(x.dtype)[0])
 
 
 def _min(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.minimum.reduce(x, axes, keepdims=keep, initial=_extremes(x.dtype)[1])
+    return np.min(x, axes, keepdims=keep, initial=_extremes(x.dtype)[1])
 
 
 def _mean(x: Array, axes: Axes, keep: bool) -> Any:
@@ -48,7 +48,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMax": _max,
     "ReduceMin": _min,
     "ReduceMean": _mean,
-    "ReduceProd": lambda x, axes, keep: np.multiply.reduce(x, axes, keepdims=keep),
+    "ReduceProd": lambda x, axes, keep: np.prod(x, axes, keepdims=keep),
     "ReduceL1": lambda x, axes, keep: _sum(np.abs(x), axes, keep),
     "ReduceL2": lambda x, axes, keep: np.sqrt(_sum(x * x, axes, keep)),
     "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
@@ -86,8 +86,11 @@ def _register_search(op_type: str, search: Callable[..., Array]) -> None:
     def position(
         x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Array:
+        axis = normalize_axis(axis, x.ndim)
         if select_last_index:
-            return x.shape[axis] - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+            return np.asarray(
+                x.shape[axis] - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+            )
         return search(x, axis, keepdims=bool(keepdims)).astype(np.int64, copy=False)
 
 
@@ -99,11 +102,11 @@ def _running(ufunc: np.ufunc, x: Array, axis: int, exclusive: int, reverse: int)
     axis = normalize_axis(axis, x.ndim)
     order = along(axis, slice(None, None, -1 if reverse else 1))
     if not exclusive:
-        return ufunc.accumulate(x[order], axis, dtype=x.dtype)[order]
+        return np.asarray(ufunc.accumulate(x[order], axis, dtype=x.dtype)[order])
     result = np.full(x.shape, ufunc.identity, x.dtype)
     all_but_last = x[order][along(axis, slice(-1))]
     result[along(axis, slice(1, None))] = ufunc.accumulate(all_but_last, axis, dtype=x.dtype)
-    return result[order]
+    return np.asarray(result[order])
 
 
 @kernel("CumSum")

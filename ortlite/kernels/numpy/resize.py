@@ -38,7 +38,7 @@ _ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
 
 
 def triangle_filter(distance: Array) -> Array:
-    return np.maximum(1 - np.abs(distance), 0)
+    return np.asarray(np.maximum(1 - np.abs(distance), 0))
 
 
 def cubic_filter(distance: Array, a: float = -0.75) -> Array:

@@ -62,7 +62,7 @@ def squeeze_1(x: Array, *, axes: Sequence[int] | None = None) -> Array:
 def unsqueeze(x: Array, axes: Array | Sequence[int]) -> Array:
     listed = integers(axes)
     if len(listed) == 1:
-        return x[along(normalize_axis(listed[0], x.ndim + 1), None)]
+        return np.asarray(x[along(normalize_axis(listed[0], x.ndim + 1), None)])
     return np.expand_dims(x, listed)
 
 
@@ -154,7 +154,10 @@ def expand(x: Array, shape: Array) -> Array:
     target = tuple(have if want == 1 else want for have, want in pairs)[::-1]
     if target == x.shape:
         return x
-    return np.broadcast_to(x, result_shape(target, x.dtype))
+    try:
+        return np.broadcast_to(x, result_shape(target, x.dtype))
+    except ValueError:
+        raise ValueError(f"the shape {x.shape} does not broadcast to {tuple(wanted)}") from None
 
 
 @kernel("Tile", since=6)
@@ -166,8 +169,14 @@ def tile(x: Array, repeats: Array) -> Array:
     return np.empty(shape, x.dtype) if 0 in shape else np.tile(x, counts)
 
 
+def _check_blocks(x: Array, blocksize: int, sizes: Sequence[int], divisor: int) -> None:
+    if x.ndim != 4 or blocksize < 1 or any(size % divisor for size in sizes):
+        raise ValueError(f"the input must be NCHW, and divide into blocks of size {blocksize}")
+
+
 @kernel("DepthToSpace")
 def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
+    _check_blocks(x, blocksize, x.shape[1:2], blocksize**2)
     batch, channels, height, width = x.shape
     depth = channels // blocksize**2
     if mode == "DCR":
@@ -179,6 +188,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
 
 @kernel("SpaceToDepth")
 def space_to_depth(x: Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Array:
+    _check_blocks(x, blocksize, x.shape[2:], blocksize)
     batch, channels = x.shape[:2]
     height, width = (size // blocksize for size in x.shape[2:])
     x = x.reshape(batch, channels, height, blocksize, width, blocksize)

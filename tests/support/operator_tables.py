@@ -1,0 +1,96 @@
+"""The tables of docs/operators.md. `python -m tests.support.operator_tables` writes them."""
+
+import re
+from pathlib import Path
+
+from ortlite.graph.ir import Node
+from ortlite.kernels import registry
+from ortlite.kernels.cpu import expression, rearranging
+from ortlite.kernels.device.operators import find_operator
+from ortlite.kernels.reference import REFERENCE_OPERATORS
+from tests.support import backend_cases
+from tests.support.operator_cases import operator_versions
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
+
+# The loader and the runtime handle these themselves.
+BUILT_IN = ("Constant", "If", "Loop", "Scan", "SequenceMap")
+# Fusion passes take these; they have no registry.
+FUSED = (
+    *("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "Resize", "Upsample"),
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
+)
+
+
+def _families():
+    plain = registry.operators("numpy") | {("", op_type) for op_type in BUILT_IN}
+    views = ("Concat", "Gather", *rearranging._RESHAPES, *rearranging._SELECTIONS)
+    return {
+        "Sparse": registry.operators("sparse"),
+        "Generated": {("", op_type) for op_type in (*expression.OPERATORS, *views, *FUSED)},
+        "Device": {
+            (domain, op_type)
+            for domain, op_type in plain
+            if find_operator(Node(op_type, [], [], domain=domain, version=21))
+        },
+        "NumPy": plain,
+        "Reference": {
+            (domain, op_type)
+            for domain, offered in REFERENCE_OPERATORS.items()
+            for op_type in offered
+        },
+    }
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def support():
+    """From ortlite's registries alone, so it does not depend on the release of onnx."""
+    families = _families()
+    operators = sorted(families["NumPy"] | families["Reference"])
+    sections = []
+    for domain in dict.fromkeys(domain for domain, _ in operators):
+        rows = [
+            [op_type, *("✓" * ((domain, op_type) in family) for family in families.values())]
+            for owner, op_type in operators
+            if owner == domain
+        ]
+        sections += [f"### {domain or 'ai.onnx'}", _table(["Operator", *families], rows)]
+    return "\n\n".join(sections)
+
+
+def conformance():
+    cases, families = backend_cases.load_cases(), _families()
+    passes = [case for case in cases if not backend_cases.is_known_failure(case)]
+    unaided = [case for case in passes if not backend_cases.uses_reference(case.model.graph)]
+    counts = [
+        [what, f"{len(which):,}", f"{len(which) / len(cases):.1%}"]
+        for what, which in (
+            ("All", cases),
+            ("Pass", passes),
+            ("Pass with no reference kernel", unaided),
+        )
+    ]
+    failures = [
+        [f"`{pattern}`", str(sum(bool(re.fullmatch(pattern, case.name)) for case in cases)), reason]
+        for pattern, reason in backend_cases.KNOWN_FAILURES.items()
+    ]
+    absent = sorted(operator_versions().keys() - families["NumPy"] - families["Reference"])
+    names = ", ".join(f"`{domain or 'ai.onnx'}.{op_type}`" for domain, op_type in absent)
+    return "\n\n".join(
+        [
+            _table([f"Node cases of onnx {backend_cases.ONNX_RELEASE}", "Count", "Share"], counts),
+            _table(["Failing cases", "Count", "Reason"], failures),
+            f"Operators of that release with no kernel: {names}.",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    text = PAGE.read_text("utf-8")
+    for part in (support, conformance) if backend_cases.has_documented_onnx() else (support,):
+        start, end = f"<!-- {part.__name__} -->", f"<!-- /{part.__name__} -->"
+        text = f"{text.partition(start)[0]}{start}\n\n{part()}\n\n{end}{text.partition(end)[2]}"
+    PAGE.write_text(text, "utf-8")
