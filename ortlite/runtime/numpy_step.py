@@ -27,7 +27,7 @@ class NumpyStep(Step):
         self.outputs = [name for name in node.outputs if name]
         self._node = node
         self._prepared = prepare(node)
-        self._weights = {n: graph.constants[n] for n in self.inputs if is_weight(n, graph)}
+        self._weights = {n: graph.constants[n] for n in self.inputs if _is_weight(n, graph)}
         candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
         self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
         self._reason = reason or _why_not_generated(node, graph, settings)
@@ -76,7 +76,7 @@ class NumpyStep(Step):
         )
 
 
-def is_weight(name: str, graph: Graph) -> bool:
+def _is_weight(name: str, graph: Graph) -> bool:
     """Whether `name` is a constant worth reporting: not a scalar, a shape or a list of axes."""
     constant = graph.constants.get(name)
     if not isinstance(constant, np.ndarray):
