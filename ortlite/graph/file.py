@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from ortlite.framework.status import Error, StatusCode, invalid_argument
+from ortlite.graph.limits import MAX_NESTING
 from ortlite.graph.payloads import Payloads
 from ortlite.graph.wire import detach_payloads, promised_size
 
@@ -58,8 +59,10 @@ def _parse(stream: BinaryIO, path: Path | None, detach: bool) -> tuple[ModelProt
         if model.HasField("graph"):
             return model, Payloads(path, detached)
         fault = "has no graph: it is truncated, or not an ONNX model"
-    except (DecodeError, EOFError, UnicodeDecodeError):
+    except (DecodeError, EOFError, UnicodeDecodeError) as error:
         fault = "is not an ONNX model, or is damaged: it does not parse as protobuf"
+        if "depth" in str(error).lower():
+            fault = f"is nested deeper than the limit of {MAX_NESTING}"
     stream.seek(0)
     fault = _recognise(stream, size) or fault
     raise Error(StatusCode.INVALID_PROTOBUF, f"{path or 'the model'} {fault}")

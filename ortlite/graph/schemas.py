@@ -55,6 +55,8 @@ def newest_opsets() -> dict[str, int]:
 def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     if domain not in newest_opsets():
         return None
+    if op_type == "LayerNormalization":  # which runtimes took for years before it was defined
+        version = max(version, 17)
     try:
         schema = defs.get_schema(op_type, version, domain)
     except defs.SchemaError:

@@ -135,8 +135,7 @@ def extension_type(node: Node, inputs: list[ValueType]) -> ValueType:
     trusted, so their results stay unknown.
     """
     is_product = node.op_type.startswith(("sparse_dense", "sparse_conv2d", "SparseToDenseMatMul"))
-    # Runtimes accepted LayerNormalization for years before opset 17 defined it.
-    if (is_product or node.op_type == "LayerNormalization") and inputs and inputs[0].is_tensor:
+    if is_product and inputs and inputs[0].is_tensor:
         return ValueType("tensor", inputs[0].dtype)
     return UNKNOWN
 

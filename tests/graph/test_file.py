@@ -103,6 +103,15 @@ def test_no_prefix_of_a_model_loads():
             load_model(data[:length])
 
 
+def test_nesting_that_protobuf_refuses():
+    model = onnx.ModelProto()
+    graph = model.graph
+    for _ in range(60):
+        graph = graph.node.add().attribute.add().g
+    with pytest.raises(Error, match="nested deeper"):
+        load_model(model.SerializeToString())
+
+
 def test_paths_that_are_no_file(tmp_path):
     with pytest.raises(Error, match=r"absent\.onnx: no such file") as caught:
         load_model(tmp_path / "absent.onnx")

@@ -78,6 +78,12 @@ def test_opset_that_does_not_exist(opset, message):
         load_model(make_model([node("Neg", "x")], {"x": X}, opset=opset))
 
 
+def test_layer_normalization_is_checked_before_its_opset_too():
+    model = make_model([node("LayerNormalization", ["", "x"])], {"x": X}, opset=11)
+    with pytest.raises(ortlite.Error, match="required input 'X' is left out"):
+        load_model(model)
+
+
 def test_name_that_is_not_text():
     data = make_model([node("Neg", "xyz")], {"xyz": X}).SerializeToString()
     with pytest.raises(ortlite.Error, match=r"not UTF-8|not an ONNX model"):
