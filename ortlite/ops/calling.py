@@ -15,6 +15,7 @@ from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.kernels.dispatch import prepare
+from ortlite.kernels.numpy.relay_unary import DOMAIN
 from ortlite.sparse.everyday import as_tensor, to_device
 
 
@@ -26,9 +27,9 @@ class _Call(Node):
 def call(op_type: str, operands: dict[str, Any], outputs: int = 1, **attributes: Any) -> Any:
     """Run the kernel with operands wherever they are. A None attribute takes its default."""
     given = {name: value for name, value in attributes.items() if value is not None}
-    node = _Call(op_type, list(operands), ["result"] * outputs, given, domain="ai.ortlite")
+    names = ["" if operand is None else name for name, operand in operands.items()]
+    node = _Call(op_type, names, ["result"] * outputs, given, domain=DOMAIN)
     values = [_value(operand) for operand in operands.values()]
-    node.inputs = [name if operand is not None else "" for name, operand in operands.items()]
     try:
         prepared = prepare(node)
     except Error as error:  # There is no graph to blame.

@@ -41,6 +41,7 @@ class _UnsuitedError(Exception):
     """The node is left to its own kernel, which also reports what is wrong with it."""
 
 
+@np.errstate(all="ignore")  # A scale of 0 gives inf, as in a run.
 def lower_quantization(graph: Graph) -> None:
     lowering = _Lowering(graph)
     rules: dict[str, Callable[[Node], None]] = {

@@ -14,7 +14,7 @@ from ortlite import SparseTensor, ops, sparse
 from ortlite.framework.element_types import code_of
 from ortlite.kernels.registry import operators
 from tests.support.devices import device, fetch, small_integers  # noqa: F401
-from tests.support.models import assert_same, make_model, node
+from tests.support.models import assert_same, make_model, node, sparse_initializer
 
 RNG = np.random.default_rng(11)
 
@@ -185,6 +185,17 @@ def test_constant_layers_become_sparse_products():
     assert_same(session.run(None, {"x": x})[0], abs(x @ first.T) @ second.T)
     rows = [row for row in session.explain() if "MatMul" in row.op_type]
     assert [(row.kind, row.weights) for row in rows] == [("sparse", ("a",)), ("sparse", ("d",))]
+
+
+@pytest.mark.parametrize("sparse_kernels", ["auto", "off"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_sparse_initializer_stands_for_the_three_arrays(sparse_kernels, dtype):
+    s, x = small_integers(RNG, (5, 8), 0.3, dtype), small_integers(RNG, (3, 8), dtype=dtype)
+    step = node("sparse_dense", "x s", domain="ai.ortlite")
+    options = ortlite.SessionOptions()
+    options.sparse_kernels = sparse_kernels
+    model = make_model([step], {"x": x}, weights={"s": sparse_initializer(s)})
+    assert_same(ortlite.InferenceSession(model, options).run(None, {"x": x}), [x @ s.T])
 
 
 IN_MATH = "log log2 log10 exp erf sqrt sin cos tan sinh cosh tanh asin acos atan asinh atanh"

@@ -229,3 +229,11 @@ def test_quantised_minilm(download):
     for row in session.explain():
         assert row.kind != "reference"
         assert not any(word in row.op_type for word in QUANTISED)
+
+
+def test_dynamic_quantize_of_nothing():
+    feeds, outputs = {"x": np.zeros((0, 3), np.float32)}, ["y", "scale", "zero"]
+    model = make_model(
+        [node("DynamicQuantizeLinear", "x", outputs)], {"x": ("f", ["n", 3])}, outputs
+    )
+    check(model, feeds, [np.zeros((0, 3), np.uint8), np.float32(1), np.uint8(0)])

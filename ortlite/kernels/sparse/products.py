@@ -13,6 +13,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
 from ortlite.kernels.registry import sparse_kernel
 from ortlite.kernels.sparse.entries import (
+    ELEMENTS_PER_ENTRY,
     Operand,
     combine,
     dense,
@@ -24,7 +25,7 @@ from ortlite.kernels.sparse.entries import (
 from ortlite.sparse.host import as_csr, from_linear_entries, linear_entries, with_values
 
 # From this width of the dense side, transposing the sparse one pays for the faster kernel.
-WORTH_TRANSPOSING = 64
+WORTH_TRANSPOSING = 256
 
 
 def product(
@@ -43,13 +44,26 @@ def product(
             f" a {depth}×{columns} one"
         )
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
-        return _sparse_times_sparse(a, transpose_a, b, transpose_b)
+        if not _fills_the_result(a, b, rows, inner, columns):
+            return _sparse_times_sparse(a, transpose_a, b, transpose_b)
+        b = dense(b)
     check_allocation((rows, columns), a.dtype, "the product")
     if isinstance(a, SparseTensor):
         return _sparse_times_dense(a, transpose_a, dense(b).T if transpose_b else dense(b))
     if isinstance(b, SparseTensor):
         return _sparse_times_dense(b, not transpose_b, a if transpose_a else a.T).T
     return np.asarray((a.T if transpose_a else a) @ (b.T if transpose_b else b))
+
+
+def _fills_the_result(
+    a: SparseTensor, b: SparseTensor, rows: int, inner: int, columns: int
+) -> bool:
+    """Whether `a` is a large batch that meets most rows of a well-filled `b` many times over.
+
+    Keeping track of the result's entries then takes more time and memory than a copy of `b`.
+    """
+    is_filled = b.size <= ELEMENTS_PER_ENTRY * b.nnz and a.nnz * b.nnz >= rows * columns * inner
+    return is_filled and rows > inner
 
 
 def _working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
