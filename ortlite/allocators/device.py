@@ -6,7 +6,7 @@ from typing import Any
 
 from ortlite.devices.cuda import CUDADriver
 from ortlite.devices.discovery import DRIVERS, get_driver
-from ortlite.devices.driver import Driver, Pointer
+from ortlite.devices.driver import Pointer
 from ortlite.framework.allocator import Allocator, Buffer
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import CPU, Device
@@ -18,18 +18,19 @@ _VECTOR_BYTES = 16  # the kernels' widest load
 
 
 class DeviceAllocator(Allocator):
-    def __init__(self, driver: Driver) -> None:
-        super().__init__(driver.device, _ALIGNMENT)
-        self._driver = driver
+    def __init__(self, device: Device) -> None:
+        super().__init__(device, _ALIGNMENT)
 
     def reserve(self, nbytes: int) -> Any:
-        return self._driver.allocate(nbytes)
+        return get_driver(self.device).allocate(nbytes)
 
 
 class CUDAAllocator(DeviceAllocator):
     """Its memory has plain addresses, so it can be shared through DLPack."""
 
-    _driver: CUDADriver
+    def __init__(self, driver: CUDADriver) -> None:
+        super().__init__(driver.device)
+        self._driver = driver
 
     def view(self, buffer: Buffer, dtype: DType, shape: Shape) -> Any:
         return self._driver.as_cupy(Pointer.to(buffer), dtype, shape, owner=buffer)
@@ -49,17 +50,17 @@ class CUDAAllocator(DeviceAllocator):
 class PinnedAllocator(Allocator):
     """Host memory that the system cannot page out, so a device copies it without staging."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, pinned_for: Device) -> None:
         super().__init__(CPU)
-        self._driver = driver
+        self._pinned_for = pinned_for
 
     def reserve(self, nbytes: int) -> Array:
-        return self._driver.allocate_pinned(nbytes)
+        return get_driver(self._pinned_for).allocate_pinned(nbytes)
 
 
 def open_allocator(device: Device) -> Allocator:
     driver = get_driver(device)
-    return CUDAAllocator(driver) if isinstance(driver, CUDADriver) else DeviceAllocator(driver)
+    return CUDAAllocator(driver) if isinstance(driver, CUDADriver) else DeviceAllocator(device)
 
 
 def open_pinned_allocator() -> Allocator:
@@ -67,7 +68,7 @@ def open_pinned_allocator() -> Allocator:
     faults = []
     for kind in DRIVERS:
         try:
-            return PinnedAllocator(get_driver(Device(kind)))
+            return PinnedAllocator(get_driver(Device(kind)).device)
         except Error as error:
             faults.append(str(error))
     raise Error(StatusCode.DEVICE_ERROR, "pinned memory needs a device. " + ". ".join(faults))

@@ -27,6 +27,7 @@ _INSTALL_CUPY = (
     "pip install 'ortlite[cuda12]' or 'ortlite[cuda13]', for the version that nvidia-smi shows"
 )
 _INSTALL_DRIVER = "CUDA needs an NVIDIA GPU, and a driver as new as CuPy's version of CUDA"
+_INSTALL_TOOLKIT = "that needs NVRTC: install the CUDA Toolkit, or CuPy's extra [ctk]"
 _MEMORY_ALLOCATION_FAILED = 2  # the status in both the runtime's and the driver's API
 
 
@@ -56,8 +57,14 @@ class CUDADriver(Driver):
     def _current(self, action: str) -> Iterator[None]:
         """The current device and stream belong to the thread, and the caller may have set them."""
         try:
-            with self._cuda.Device(self.device.index), self._cuda.Stream.null:
-                yield
+            with self._cuda.Device(self.device.index):
+                # Leaving a `with stream:` block would undo a caller's `stream.use()`.
+                callers = self._cuda.get_current_stream()
+                self._cuda.Stream.null.use()
+                try:
+                    yield
+                finally:
+                    callers.use()
         # CuPy's CUDA and NVRTC errors, and a library that it cannot load, are RuntimeErrors.
         except (RuntimeError, self._cuda.compiler.CompileException) as error:
             exhausted = getattr(error, "status", None) == _MEMORY_ALLOCATION_FAILED
@@ -88,7 +95,7 @@ class CUDADriver(Driver):
             self._runtime.memcpy(_address(target), _address(source), nbytes, kind)
 
     def compile(self, source: str) -> Any:
-        with self._current("compile a kernel"):
+        with self._current(f"compile a kernel ({_INSTALL_TOOLKIT})"):
             program = self._cupy.RawModule(code=source)
             program.compile()
             return program

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import threading
 
 from ortlite.devices.cuda import CUDADriver
-from ortlite.devices.driver import Driver
+from ortlite.devices.driver import Driver, unavailable
 from ortlite.devices.opencl import OpenCLDriver
 from ortlite.framework.device import Device
 from ortlite.framework.status import invalid_argument
 
 DRIVERS: dict[str, type[CUDADriver | OpenCLDriver]] = {"cuda": CUDADriver, "opencl": OpenCLDriver}
 
-_started: dict[Device, Driver] = {}
+_started: dict[Device, tuple[Driver, int]] = {}  # each with the process that started it
 _starting = threading.Lock()
 
 
@@ -23,5 +24,9 @@ def get_driver(device: Device) -> Driver:
             raise invalid_argument(f"{device} has no driver; use {' or '.join(DRIVERS)}")
         with _starting:
             if device not in _started:
-                _started[device] = DRIVERS[device.kind](device)
-    return _started[device]
+                _started[device] = DRIVERS[device.kind](device), os.getpid()
+    driver, process = _started[device]
+    if process != os.getpid():  # the driver's threads are gone, and a call would never return
+        remedy = "start processes with multiprocessing's 'spawn' method"
+        raise unavailable(device, "this process was forked after its driver started", remedy)
+    return driver

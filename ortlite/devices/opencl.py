@@ -113,7 +113,7 @@ class OpenCLDriver(Driver):
 
     def compile(self, source: str) -> Any:
         with self._errors("compile a kernel"):
-            return self._cl.Program(self._context, source).build()
+            return self._cl.Program(self._context, source).build(["-w"])  # warnings help no user
 
     def kernel(self, program: Any, name: str) -> Any:
         with self._errors(f"load the kernel {name}"):

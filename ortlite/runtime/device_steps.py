@@ -143,7 +143,8 @@ class DownloadStep(DeviceStep):
         self._only_an_output = only_an_output
 
     def run(self, values: Values, context: RunContext) -> None:
-        tensor, name = values[self.inputs[0]], self.outputs[0]
+        tensor: Tensor = values[self.inputs[0]]
+        (name,) = self.outputs
         if self._only_an_output and name in context.device_outputs:
             values[name] = clone(tensor)  # it may be a view of a feed, or of another output
         else:

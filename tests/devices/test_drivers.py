@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import sys
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ import pytest
 
 from ortlite import Error, StatusCode, Tensor, to_device
 from ortlite.allocators import get_allocator
-from ortlite.allocators.device import DeviceAllocator, PinnedAllocator
+from ortlite.allocators.device import PinnedAllocator, open_allocator
 from ortlite.devices.cuda import CUDADriver
 from ortlite.devices.discovery import get_driver
 from ortlite.devices.driver import Pointer
@@ -29,7 +30,7 @@ def test_copies_respect_offsets(device):
 
 
 def test_running_out_of_memory_leaves_the_device_usable(device):
-    allocator = DeviceAllocator(get_driver(device))
+    allocator = open_allocator(device)
     with pytest.raises(Error, match=str(device)) as caught:
         allocator.allocate(1 << 50)
     assert caught.value.status.code is StatusCode.OUT_OF_MEMORY
@@ -44,7 +45,7 @@ def test_a_compilers_complaint_is_an_error(device):
 
 
 def test_pinned_memory_is_host_memory_that_its_arrays_keep_alive(device):
-    allocator = PinnedAllocator(get_driver(device))
+    allocator = PinnedAllocator(device)
     array = Tensor.empty((1 << 18,), np.int32, allocator).numpy()
     gc.collect()
     array[:] = np.arange(1 << 18)
@@ -97,3 +98,14 @@ def test_cuda_memory_is_shared_through_dlpack():
     array += 1
     del array, tensor
     assert fetch(adopted).tolist() == [1, 3, 5, 7, 9, 11]
+
+
+def test_a_forked_process_gets_an_error_and_does_not_hang(device, monkeypatch):
+    tensor = to_device(np.arange(3), device)
+    allocator = open_allocator(device)
+    child = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    with pytest.raises(Error, match="forked after its driver started"):
+        fetch(tensor)
+    with pytest.raises(Error, match="forked after its driver started"):
+        allocator.allocate(8)

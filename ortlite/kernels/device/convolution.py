@@ -10,7 +10,7 @@ import math
 from ortlite.framework.arrays import Shape
 from ortlite.framework.tensor import Tensor
 from ortlite.kernels.convolution_problem import LoopCounts
-from ortlite.kernels.device.launch import WARP, WARPS, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import WARP, WARPS, Operand, Source, divide_up, empty, launch
 from ortlite.kernels.device.layout import pad, strides_of, tabulate_offsets, walk
 from ortlite.kernels.device.products import DENSE_TILE
 from ortlite.kernels.device.sparse_matrix import SparseMatrix
@@ -51,9 +51,9 @@ def convolve(
     window_strides = (batch_stride, *(axis.stride * stride for axis, stride in steps))
     count, channels = math.prod(positions), counts.output_channels
     rows = channels // counts.groups
-    geometry = rows, count, *walk(positions, window_strides, tuple(y_strides))
-    group_stride = counts.weight_shape[1] * channel_stride
-    arguments = x, taps, bias, y, *geometry, group_stride, y_channel_stride, bias is not None
+    arguments: list[Operand] = [x, taps, bias, y, rows, count]
+    arguments += walk(positions, window_strides, tuple(y_strides))
+    arguments += counts.weight_shape[1] * channel_stride, y_channel_stride, bias is not None
 
     if isinstance(weight, Tensor) and rows < _FEWEST_TILED_ROWS:
         weight = _as_full_rows(weight)

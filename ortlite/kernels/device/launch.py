@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,12 +26,14 @@ MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 2**16  # kernels count in ints, and their last group overshoots
 
 FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
-C_TYPES = {
+C_TYPES: dict[DType, str] = {
     FLOAT32: "float",
     np.dtype(np.float64): "double",
     INT32: "int",
     np.dtype(np.int64): "int64",
 }
+
+Operand: TypeAlias = Tensor | int | np.generic | Array | None
 
 _AXES = np.dtype([("at", np.int32, MAX_RANK)])
 
@@ -71,7 +73,7 @@ def launch(
     source: Source,
     name: str,
     groups: int,
-    *arguments: Tensor | int | np.generic | Array | None,
+    *arguments: Operand,
 ) -> None:
     """Queue a kernel. None is a buffer that it will not read."""
     if groups:
@@ -79,7 +81,7 @@ def launch(
         get_driver(device).launch(_kernel(device, source, name), groups, values)
 
 
-def _argument(value: Tensor | int | np.generic | Array | None) -> Argument:
+def _argument(value: Operand) -> Argument:
     if isinstance(value, Tensor):
         check_size(value.size)
         return Pointer.to(value.buffer)

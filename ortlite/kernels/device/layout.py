@@ -73,6 +73,12 @@ def pad(x: Tensor, order: Sequence[int], before: Shape, padded: Shape) -> Tensor
     return permute(x, order) if shape == padded else _rearrange(x, shape, strides, before, padded)
 
 
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    """As `np.broadcast_to`, but a copy."""
+    sizes, steps = merge_axes(shape, broadcast_strides(x.shape, shape))
+    return _rearrange(x, sizes, steps, (), sizes).reshape(shape)
+
+
 def transpose(x: Tensor, length: int) -> Tensor:
     """[batch, rows, columns] to [batch, columns, length], with zeros past `rows`."""
     batch, rows, columns = x.shape
@@ -89,8 +95,8 @@ def zeros(shape: Shape, dtype: DType, device: Device) -> Tensor:
 def tabulate_offsets(shape: Shape, strides: Shape, device: Device) -> Tensor:
     """The offset of each element of a strided view, in row-major order."""
     table = empty(shape, INT32, device)
-    arguments = table, table.size, *walk(shape, strides)
-    launch(device, Source("layout.c"), "tabulate_offsets", divide_up(table.size), *arguments)
+    groups, geometry = divide_up(table.size), walk(shape, strides)
+    launch(device, Source("layout.c"), "tabulate_offsets", groups, table, table.size, *geometry)
     return table
 
 

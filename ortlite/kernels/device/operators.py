@@ -95,11 +95,13 @@ def _matmul(node: Node, a: Factor, b: Factor) -> Tensor:
 
 @_operator("heavy", "Gemm")
 def _gemm(node: Node, a: Factor, b: Factor, c: Tensor | None = None) -> Tensor:
-    if len(a.shape) != 2 or len(b.shape) != 2:
-        raise invalid_argument("A and B must be matrices")
+    if len(b.shape) != 2:
+        raise invalid_argument("B must be a matrix")
+    if not a.shape or (len(a.shape) != 2 and node.version < 29):
+        raise invalid_argument("A must be a matrix")
     get = node.attributes.get
     scaling = products.Scaling(get("alpha", 1.0), 0.0 if c is None else get("beta", 1.0), c)
-    return products.multiply(a, b, bool(get("transA")), bool(get("transB")), scaling)
+    return products.gemm(a, b, bool(get("transA")), bool(get("transB")), scaling)
 
 
 @_operator("heavy", "Conv")

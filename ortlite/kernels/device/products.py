@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ortlite.devices.driver import GROUP_SIZE
@@ -14,7 +14,9 @@ from ortlite.kernels.device.launch import WARP, WARPS, Source, divide_up, empty,
 from ortlite.kernels.device.layout import (
     broadcast_shape,
     broadcast_strides,
+    expand,
     pad,
+    permute,
     transpose,
     walk,
 )
@@ -46,19 +48,28 @@ def matmul(a: Factor, b: Factor) -> Tensor:
     """As `np.matmul`."""
     if not a.shape or not b.shape:
         raise invalid_argument("MatMul takes no scalars")
-    if isinstance(b, SparseMatrix) and isinstance(a, Tensor):  # all of a's rows in one product
-        y = multiply(a.reshape((math.prod(a.shape[:-1]), a.shape[-1])), b)
-        return y.reshape((*a.shape[:-1], b.shape[0]))
+    if len(b.shape) == 2:
+        return gemm(a, b, False, False, _UNSCALED)
     if isinstance(a, Tensor) and a.ndim == 1:
         y = matmul(a.reshape((1, a.size)), b)
         return y.reshape(y.shape[:-2] + y.shape[-1:] if len(b.shape) > 1 else ())
     if isinstance(b, Tensor) and b.ndim == 1:
         y = multiply(a, b.reshape((b.size, 1)))
         return y.reshape(y.shape[:-1])
-    if isinstance(a, Tensor) and len(b.shape) == 2:
-        y = multiply(a.reshape((math.prod(a.shape[:-1]), a.shape[-1])), b)
-        return y.reshape((*a.shape[:-1], y.shape[-1]))
     return multiply(a, b)
+
+
+def gemm(a: Factor, b: Factor, transpose_a: bool, transpose_b: bool, scaling: Scaling) -> Tensor:
+    """`b` is a matrix. `a` has any rank from 1, and the result keeps its leading axes."""
+    if isinstance(a, SparseMatrix) or a.ndim == 2:
+        return multiply(a, b, transpose_a, transpose_b, scaling)
+    if transpose_a and a.ndim > 1:
+        a = permute(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
+    columns = b.shape[0 if transpose_b or isinstance(b, SparseMatrix) else 1]
+    rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], columns)
+    if scaling.c is not None and scaling.c.ndim > 1:
+        scaling = replace(scaling, c=expand(scaling.c, shape).reshape((rows, columns)))
+    return multiply(a.reshape((rows, a.shape[-1])), b, False, transpose_b, scaling).reshape(shape)
 
 
 def multiply(

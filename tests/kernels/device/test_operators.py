@@ -1,12 +1,19 @@
 """Each device operator, as a node of a model, against ONNX Runtime."""
 
+import functools
+
 import numpy as np
+import onnx
 import pytest
 
 import ortlite
+from ortlite import backend
+from ortlite.graph.ir import Node
 from ortlite.kernels.device.elementwise import BINARY, UNARY
+from ortlite.kernels.device.operators import find_operator
+from tests.support.backend_cases import load_cases, run_case
 from tests.support.devices import PROVIDERS
-from tests.support.models import assert_same, make_model, node, run_ort
+from tests.support.models import assert_same, make_model, node, prune, run_ort
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 30.0, -30.0]
 
@@ -143,3 +150,28 @@ def test_layout_changes_stay_on_the_device(device, change):
 def test_convolution_with_a_fed_weight(device, w_shape, attributes):
     feeds = {"x": normal(2, 6, 9, 8) / 4, "w": normal(*w_shape), "b": normal(w_shape[0])}
     check(device, [node("Conv", "x w b", **attributes)], feeds)
+
+
+def test_gemm_of_any_rank_with_a_sparse_weight(device):
+    x, weight, c = normal(2, 9, 3), prune(normal(9, 7), 0.8), normal(2, 1, 7)
+    gemm = node("Gemm", "x w c", transA=1, beta=0.5)
+    if onnx.defs.onnx_opset_version() < 29:
+        pytest.skip("Gemm takes any rank from opset 29, which this onnx lacks")
+    model = make_model([gemm], {"x": x}, weights={"w": weight, "c": c}, opset=29)
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    assert_same(session.run(None, {"x": x}), [x.swapaxes(1, 2) @ weight + c / 2], atol=1e-5)
+
+
+def test_onnx_node_cases_of_the_device_operators(device, monkeypatch):
+    on_device = functools.partial(ortlite.InferenceSession, providers=[PROVIDERS[device.kind]])
+    monkeypatch.setattr(backend, "InferenceSession", on_device)
+    cases = [case for case in load_cases() if _is_one_device_node(case.model.graph)]
+    assert len(cases) > 200
+    for case in cases:
+        run_case(case)
+
+
+def _is_one_device_node(graph):
+    first, *others = graph.node
+    is_float = graph.input and graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    return is_float and not others and find_operator(Node(first.op_type, [], [], version=21))
