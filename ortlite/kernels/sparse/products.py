@@ -1,7 +1,5 @@
 """Matrix products in which either side, or both, may be sparse."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -250,6 +250,11 @@ def test_sparse_to_dense_matmul_applies_alpha_in_every_type(dtype, trans_a, tran
     assert_same(result, (2 * abs(X) @ abs(FULL[:4].T)).astype(dtype))
 
 
+def test_attributes_of_sparse_to_dense_matmul_are_checked():
+    with pytest.raises(ortlite.Error, match="transA='0'; use an integer"):
+        run("SparseToDenseMatMul", stored(X), FULL, domain="com.microsoft", transA="0")
+
+
 def test_large_integers_stay_exact():
     a, b = np.array([[2**60 + 1, 0]]), np.array([[1], [5]])
     assert run("Gemm", stored(a), b, alpha=3.0).item() == 3 * (2**60 + 1)
