@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,14 +13,16 @@ from ortlite.graph.ir import Constant
 from ortlite.kernels.convolution_problem import LoopCounts
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.matmul import multiply_along
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.patches import multiply_patches, pack_groups
 from ortlite.kernels.cpu.planes import MAX_RANK, MAX_TAPS, Reach
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
+from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, unbindable_on_error
 from ortlite.kernels.cpu.stencils import add_stencil
 from ortlite.kernels.cpu.taps import planes_for
 from ortlite.kernels.cpu.views import View
 from ortlite.kernels.sparse.entries import reshaped
+from ortlite.kernels.windows import Axis
 
 # The loop counts for the shapes of an input and a weight.
 Lowering: TypeAlias = Callable[[Shape, Shape], LoopCounts]
@@ -55,14 +57,28 @@ class Convolution(SpatialOperation):
     def unpacked(self) -> dict[str, Constant]:
         return {self._name: reshaped(self._weight.unpack(), self._shape)}
 
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, *others = inputs
+        if self._is_pointwise(x.shape):  # a plain product, which takes any layout as it is
+            epilogue = Epilogue(self.epilogue, others)
+            return multiply_along(binder, self._weight, x, 1, epilogue, leaves)
+        return super().bind(binder, inputs, leaves=leaves)
+
+    def _is_pointwise(self, x: Shape) -> bool:
+        if math.prod(self._shape[2:]) > 1:
+            return False
+        with unbindable_on_error():
+            counts = self._lower(x, self._shape)
+        return counts.groups == 1 and all(axis == Axis(axis.input, 1) for axis in counts.axes)
+
     def plan(self, x: Shape) -> tuple[Shape, AddStages]:
         counts = self._lower(x, self._shape)
 
         def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
-            planes = planes_for(map(Reach.of, counts.axes))
             if self._filters is None:
+                planes = planes_for(map(Reach.of, counts.axes))
                 multiply_patches(binder, self._weight, counts.groups, planes, x, epilogue, result)
             else:
-                add_stencil(binder, "weighted", planes, x, epilogue, result, self._filters)
+                add_stencil(binder, "weighted", counts.axes, x, epilogue, result, self._filters)
 
         return counts.output_shape, add_stages

@@ -13,10 +13,8 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.expression import Expression, Term
 from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.planes import Reach
 from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
 from ortlite.kernels.cpu.stencils import add_stencil
-from ortlite.kernels.cpu.taps import planes_for
 from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.kernels.windows import onnx_axes, pooling_axes, window_sizes
 
@@ -34,13 +32,12 @@ class Pooling(SpatialOperation):
         axes = pooling_axes(stated, get("ceil_mode", 0))
 
         def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
-            planes = planes_for(map(Reach.of, axes))
             if not self._average:
-                add_stencil(binder, "maximum", planes, x, epilogue, result)
+                add_stencil(binder, "maximum", axes, x, epilogue, result)
                 return
             sizes = window_sizes(stated, axes, get("count_include_pad", 0))
             divisors = sizes.astype(np.float32).reshape(1, -1)
-            add_stencil(binder, "average", planes, x, epilogue, result, divisors)
+            add_stencil(binder, "average", axes, x, epilogue, result, divisors)
 
         return (*x[:2], *(axis.output for axis in axes)), add_stages
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -28,11 +29,9 @@ class SpatialOperation(Product):
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
-        try:
+        with unbindable_on_error():
             shape, add_stages = self.plan(x.shape)
             check_allocation(shape, np.float32, "the result")
-        except Error:
-            raise UnbindableError from None  # The NumPy twin says it again, with the node's name.
         result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
         x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
         if not epilogue.fits(shape):
@@ -41,6 +40,15 @@ class SpatialOperation(Product):
         operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
         add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
         return result
+
+
+@contextlib.contextmanager
+def unbindable_on_error() -> Iterator[None]:
+    """Leave a complaint about shapes to the NumPy twin, which adds the node's name."""
+    try:
+        yield
+    except Error:
+        raise UnbindableError from None
 
 
 def _flat(binder: Binder, view: View, steps: Shape) -> View:

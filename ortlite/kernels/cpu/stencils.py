@@ -1,9 +1,11 @@
-"""Windows that stay within one channel: depthwise convolution, and pooling."""
+"""Windows that stay within one channel: depthwise convolution, and pooling.
+
+This kernel takes any geometry, at one load for each tap. `strips` has a quicker one for images.
+"""
 
 from __future__ import annotations
 
-import math
-from typing import Literal
+from collections.abc import Sequence
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
@@ -12,26 +14,21 @@ from ortlite.codegen.target import Target, current_target
 from ortlite.framework.arrays import Array
 from ortlite.kernels.cpu.binder import Binder, pitch
 from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.formulas import REDUCTIONS
-from ortlite.kernels.cpu.planes import Planes
-from ortlite.kernels.cpu.taps import Taps, split_call, tap_arguments
+from ortlite.kernels.cpu.planes import Reach
+from ortlite.kernels.cpu.strips import STENCILS, Stencil, strip_call, strip_tiling, suits_strips
+from ortlite.kernels.cpu.taps import Taps, planes_for, split_call, tap_arguments
 from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
 from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.kernels.windows import Axis
 
-Stencil = Literal["weighted", "maximum", "average"]
-
-_VECTORS = 2  # of each channel in the register tile
+_TOGETHER = 4  # channels in the register tile, which share each tap's masks
 _TASK_ELEMENTS = 4096  # so that the sums stay in the first cache level
-
-
-def _channels_together(target: Target) -> int:
-    return target.registers // (2 * _VECTORS)
 
 
 def add_stencil(
     binder: Binder,
     kind: Stencil,
-    planes: Planes,
+    axes: Sequence[Axis],
     x: View,
     epilogue: Epilogue,
     result: View,
@@ -41,61 +38,69 @@ def add_stencil(
 
     `factors` are the weights, (channels, taps); or an average's divisors, (1, positions).
     """
-    target = current_target()
-    together, step = _channels_together(target), _VECTORS * target.lanes
-    lanes = even_piece(planes.positions, _TASK_ELEMENTS // together, step)
-    if planes.split is not None:  # A task splits its own channels, while they are in its cache.
-        lanes = even_piece(planes.positions, planes.positions, step)
-    rows = together * max(_TASK_ELEMENTS // (together * lanes), 1)
-    tiling = Tiling(result.shape, rows, lanes)
+    if in_strips := suits_strips(axes):
+        tiling, spare = strip_tiling(result.shape, axes, _TASK_ELEMENTS)
+    else:
+        planes = planes_for(map(Reach.of, axes))
+        tiling, spare = _flat_tiling(result, whole_planes=planes.split is not None), 0
+    sums = Tile(Linear(0, slot=SCRATCH), pitch(tiling.width), 1)
+    scratch = tiling.height * sums.row_stride + spare
 
-    sums = Tile(Linear(0, slot=SCRATCH), pitch(lanes), 1)
-    scratch = rows * sums.row_stride
-    channels, calls = tiling.tile(x, all_lanes=True), []
-    if planes.split is not None:
-        source = channels
-        channels = Tile(Linear(ITEM * scratch, slot=SCRATCH), pitch(planes.split.size), 1)
-        scratch += min(rows, x.shape[1]) * channels.row_stride
-        calls.append(split_call(binder, planes.split, source, channels, tiling.rows))
     own_factors: Argument = 0
     if factors is not None:
         view = binder.constant(factors).broadcast_to((*x.shape[:2], factors.shape[1]))
         own_factors = tiling.tile(view, all_lanes=kind == "weighted").address
-    arguments = [*sums[:2], tiling.rows, tiling.lanes, own_factors]
-    arguments += tap_arguments(binder, planes, channels, tiling.first_lane)
-    calls.append(Call(_stencil(kind), arguments))
+    task = [*sums[:2], tiling.rows, tiling.lanes, own_factors]
+    channels, calls = tiling.tile(x, all_lanes=True), []
+    if in_strips:
+        calls.append(strip_call(kind, axes, task, channels, tiling.first_lane))
+    else:
+        if planes.split is not None:  # A task splits its own channels, so they stay in its cache.
+            source = channels
+            channels = Tile(Linear(ITEM * scratch, slot=SCRATCH), pitch(planes.split.size), 1)
+            scratch += min(tiling.height, x.shape[1]) * channels.row_stride
+            calls.append(split_call(binder, planes.split, source, channels, tiling.rows))
+        taps = tap_arguments(binder, planes, channels, tiling.first_lane)
+        calls.append(Call(_stencil(kind), task + taps))
     calls += epilogue.calls(binder, tiling, sums, tiling.tile(result))
     binder.stages.append(Stage(tiling.grid, calls, ITEM * scratch))
 
 
+def _vectors(target: Target) -> int:
+    return target.registers // (2 * _TOGETHER)
+
+
+def _flat_tiling(result: View, *, whole_planes: bool) -> Tiling:
+    target, positions = current_target(), result.shape[2]
+    most = positions if whole_planes else _TASK_ELEMENTS // _TOGETHER
+    lanes = even_piece(positions, most, _vectors(target) * target.lanes)
+    return Tiling(result.shape, _TOGETHER * max(_TASK_ELEMENTS // (_TOGETHER * lanes), 1), lanes)
+
+
 @generated
 def _stencil(code: Code, kind: Stencil) -> None:
-    """Several channels go together, since they share each tap's masks."""
     sums, sums_stride, rows, lanes = code.floats(), code.integer(), code.integer(), code.integer()
     factors, taps = code.floats(), Taps(code)
-    together = _channels_together(code.target)
-    reduction = REDUCTIONS["ReduceMax" if kind == "maximum" else "ReduceSum"]
-    padding = -math.inf if kind == "maximum" else 0.0
+    reduction, vectors = STENCILS[kind], _vectors(code.target)
 
-    with code.loop(0, rows, together) as first:
+    with code.loop(0, rows, _TOGETHER) as first:
         # Channels past the last repeat it, and go to spare rows of the sums.
-        channels = [(first + n).at_most(rows - 1) for n in range(together)]
+        channels = [(first + n).at_most(rows - 1) for n in range(_TOGETHER)]
         sources = [taps.source + channel * taps.channel_stride for channel in channels]
         weights = [factors + channel * taps.count for channel in channels]
-        with code.loop(0, lanes, _VECTORS * code.lanes) as lane:
-            totals = [
-                [code.variable(code.vector(padding)) for _ in range(_VECTORS)] for _ in channels
-            ]
+        with code.loop(0, lanes, vectors * code.lanes) as lane:
+            start = code.vector(reduction.start)
+            totals = [[code.variable(start) for _ in range(vectors)] for _ in channels]
             with code.loop(0, taps.count) as tap:
-                masks, offset = taps.masks(tap, lane, _VECTORS), taps.offset(tap) + lane
+                masks, offset = taps.masks(tap, lane, vectors), taps.offset(tap) + lane
                 for source, weight, row in zip(sources, weights, totals, strict=True):
-                    vectors = taps.load(source + offset, masks, padding)
+                    terms = taps.load(source + offset, masks, reduction.start)
                     if kind == "weighted":
                         factor = code.vector(weight[tap])
-                        vectors = [vector * factor for vector in vectors]
-                    for total, vector in zip(row, vectors, strict=True):
-                        total.set(reduction.combine(total.get(), vector))
-            for n in range(_VECTORS):
+                        terms = [term * factor for term in terms]
+                    for total, term in zip(row, terms, strict=True):
+                        total.set(reduction.combine(total.get(), term))
+            for n in range(vectors):
                 at = lane + n * code.lanes
                 results = [row[n].get() for row in totals]
                 if kind == "average":

@@ -18,10 +18,10 @@ from ortlite.kernels.cpu.tiling import Tile
 
 
 def planes_for(reaches: Iterable[Reach]) -> Planes:
-    return lay_out(tuple(reaches), not _has_masked_loads(current_target()))
+    return lay_out(tuple(reaches), not has_masked_loads(current_target()))
 
 
-def _has_masked_loads(target: Target) -> bool:
+def has_masked_loads(target: Target) -> bool:
     return target.name != "neon"
 
 
@@ -54,7 +54,7 @@ class Taps:
         return [((bits + lanes * n).load(lanes) << (31 - bit)) < 0 for n in range(vectors)]
 
     def load(self, start: Pointer[Float], masks: Sequence[Mask], padding: float = 0) -> list[Float]:
-        lanes, masked = self._code.lanes, _has_masked_loads(self._code.target)
+        lanes, masked = self._code.lanes, has_masked_loads(self._code.target)
         vectors = []
         for n, mask in enumerate(masks):
             vector = (start + lanes * n).load(lanes, mask if masked else None)
