@@ -36,6 +36,9 @@ def _read_model(proto: ModelProto, payloads: Payloads, dimensions: Mapping[str, 
     graph.types = {name: _fix(declared, dimensions) for name, declared in graph.types.items()}
     graph.output_types = [_fix(declared, dimensions) for declared in graph.output_types]
     _check_defaults(graph)
+    for name in graph.inputs:
+        if not _is_complete(graph.types[name]):
+            raise invalid_graph(f"input {name!r} has no element type")
     infer_types(graph)
     return Model(
         graph,
@@ -55,6 +58,10 @@ def _fix(declared: ValueType, dimensions: Mapping[str, int]) -> ValueType:
         return declared
     shape = (dimensions.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape)
     return replace(declared, shape=tuple(shape))
+
+
+def _is_complete(declared: ValueType) -> bool:
+    return _is_complete(declared.element) if declared.element else declared.dtype is not None
 
 
 def _check_defaults(graph: Graph) -> None:

@@ -84,6 +84,20 @@ def test_layer_normalization_is_checked_before_its_opset_too():
         load_model(model)
 
 
+@pytest.mark.parametrize(
+    "declared",
+    [
+        None,
+        helper.make_tensor_type_proto(0, [3]),
+        helper.make_sequence_type_proto(onnx.TypeProto()),
+    ],
+    ids=["absent", "tensor", "sequence"],
+)
+def test_input_needs_an_element_type(declared):
+    with pytest.raises(ortlite.Error, match="input 'x' has no element type"):
+        load_model(make_model([node("Identity", "x")], {"x": declared}))
+
+
 def test_name_that_is_not_text():
     data = make_model([node("Neg", "xyz")], {"xyz": X}).SerializeToString()
     with pytest.raises(ortlite.Error, match=r"not UTF-8|not an ONNX model"):
