@@ -114,4 +114,4 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 @kernel("Clip")
 def clip_1(x: Array, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Array:
-    return clip(x, np.array(min).astype(x.dtype), np.array(max).astype(x.dtype))
+    return np.clip(widen(x), min, max).astype(x.dtype, copy=False)

@@ -32,7 +32,7 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     if x.flags.c_contiguous and x.size:
         return x.take(indices, axis)
     _check_indices(indices, axis, x.shape[axis])  # NumPy checks none for an empty result
-    return np.asarray(x[along(axis, indices)])  # `take` would first copy the whole of x
+    return np.asarray(x[along(axis, indices)], x.dtype)  # `take` would first copy all of x
 
 
 def _element_subscript(x: Array, indices: Array, axis: int) -> Subscript:

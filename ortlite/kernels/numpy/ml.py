@@ -37,20 +37,22 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: PostTransform = "NONE",
 ) -> tuple[Array, Array]:
-    labels = _labels(classlabels_ints, classlabels_strings)
+    labels = class_labels(classlabels_ints, classlabels_strings)
     scores = _linear(x, coefficients, intercepts)
     if scores.shape[1] == 1 and labels.size == 2:
         # One score decides between two classes. ONNX leaves the other open; this is ORT's choice.
         chosen = labels[(scores[:, 0] > 0).astype(np.intp)]
         if post_transform == "LOGISTIC":
-            return chosen, _transform(np.hstack([-scores, scores]), post_transform)
+            return chosen, transform_scores(np.hstack([-scores, scores]), post_transform)
         both = np.hstack([1 - scores, scores])
-        return chosen, _transform(both, post_transform) if post_transform == "PROBIT" else both
+        return chosen, transform_scores(
+            both, post_transform
+        ) if post_transform == "PROBIT" else both
     if scores.shape[1] != labels.size:
         raise ValueError(
             f"it has coefficients for {scores.shape[1]} classes, but {labels.size} labels"
         )
-    return labels[scores.argmax(axis=1)], _transform(scores, post_transform)
+    return labels[scores.argmax(axis=1)], transform_scores(scores, post_transform)
 
 
 @dense_or_sparse("LinearRegressor", domain=DOMAIN)
@@ -67,7 +69,7 @@ def linear_regressor(
         raise ValueError(f"it has coefficients for {scores.shape[1]} targets, not {targets}")
     if targets == 1 and post_transform != "PROBIT":  # as in ORT
         return scores
-    return _transform(scores, post_transform)
+    return transform_scores(scores, post_transform)
 
 
 @dense_or_sparse("Scaler", domain=DOMAIN)
@@ -114,13 +116,16 @@ def array_feature_extractor(x: Operand, indices: Operand) -> Operand:
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[dict[Any, float]]:
-    labels, rows = _labels(classlabels_int64s, classlabels_strings).tolist(), dense(_as_rows(x))
+    labels, rows = (
+        class_labels(classlabels_int64s, classlabels_strings).tolist(),
+        dense(_as_rows(x)),
+    )
     if rows.shape[1] != len(labels):
         raise ValueError(f"it has {len(labels)} labels, but each row has {rows.shape[1]} scores")
     return [dict(zip(labels, row.tolist(), strict=True)) for row in rows]
 
 
-def _labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
+def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
     if bool(integers) == bool(strings):
         raise ValueError("it needs class labels, either as integers or as strings")
     return np.array(integers, np.int64) if integers else np.array(strings, object)
@@ -161,7 +166,7 @@ def _row_maxima(rows: Operand) -> Array:
     return maxima[:, None]
 
 
-def _transform(scores: Array, post_transform: PostTransform) -> Array:
+def transform_scores(scores: Array, post_transform: PostTransform) -> Array:
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":

@@ -7,7 +7,7 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import result_shape
-from ortlite.kernels.numpy.ml import DOMAIN, PostTransform, _labels, _transform
+from ortlite.kernels.numpy.ml import DOMAIN, PostTransform, class_labels, transform_scores
 from ortlite.kernels.registry import kernel
 
 Aggregate = Literal["SUM", "AVERAGE", "MIN", "MAX"]
@@ -123,7 +123,7 @@ def tree_ensemble_regressor(
     scores = _Forest(attributes, "target", n_targets).scores(x, aggregate_function)
     scores = _with_base(scores, attributes)
     if n_targets > 1 or post_transform == "PROBIT":  # as in ONNX Runtime
-        scores = _transform(scores, post_transform)
+        scores = transform_scores(scores, post_transform)
     return scores.astype(np.float32)
 
 
@@ -131,14 +131,14 @@ def tree_ensemble_regressor(
 def tree_ensemble_classifier(
     x: Array, *, post_transform: PostTransform = "NONE", **attributes: Any
 ) -> tuple[Array, Array]:
-    labels = _labels(
+    labels = class_labels(
         *(_values(attributes, f"classlabels_{kind}") for kind in ("int64s", "strings"))
     )
     forest = _Forest(attributes, "class", len(labels))
     scores = forest.scores(x)
     if len(labels) != 2 or forest.votes.any(0).all():
         scores = _with_base(scores, attributes)
-        return labels[scores.argmax(1)], _transform(scores, post_transform).astype(np.float32)
+        return labels[scores.argmax(1)], transform_scores(scores, post_transform).astype(np.float32)
 
     # One score decides between two classes. ONNX leaves the rest open; this is ONNX Runtime's way.
     score = _with_base(scores.sum(1, keepdims=True), attributes).astype(np.float32)
@@ -147,5 +147,5 @@ def tree_ensemble_classifier(
         [1 - score if is_probability and post_transform != "LOGISTIC" else -score, score]
     )
     if post_transform in ("LOGISTIC", "PROBIT"):
-        both = _transform(both, post_transform)
+        both = transform_scores(both, post_transform)
     return labels[(score[:, 0] > (0.5 if is_probability else 0)).astype(np.intp)], both

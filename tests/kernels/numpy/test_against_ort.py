@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from tests.support.models import assert_same
 from tests.support.operator_cases import (
     case,
     check_against_ort,
@@ -165,6 +166,7 @@ def indexing():
     yield case("Gather", X, positions, axis=1)
     yield case("Gather", X.T, positions, axis=-2)
     yield case("Gather", strings(["a", "b"]), ints(1))
+    yield case("Gather", WORDS[::2], ints(0))
     yield case("Gather", ints([4, 5]), ints(-1))
     yield case("GatherElements", X, positions, axis=2)
     yield case("GatherND", X, positions)
@@ -178,7 +180,7 @@ def indexing():
         yield case("ScatterND", X, positions * 0, floats(1, 2, 5), **options)
     yield case("Compress", X, np.array([False, True]), axis=2)
     yield case("Compress", X, X.ravel() > 0)
-    yield from (case("NonZero", x) for x in (TIES, X > 9))
+    yield from (case("NonZero", x) for x in (TIES, X > 9, SCALAR, f32(0)))
     yield from (case("Trilu", X, ints(k), upper=upper) for k in (-1, 2, 99) for upper in (0, 1))
     yield case("ReverseSequence", X, ints([2, 1, 2]))
     yield case("ReverseSequence", X, ints([2, 3]), batch_axis=0, time_axis=1)
@@ -237,6 +239,11 @@ def images():
     options = {"keep_aspect_ratio_policy": "not_larger", "axes": [3, 2], "mode": "linear"}
     yield case("Resize", IMAGE, None, None, ints([10, 10]), since=18, **options)
 
+    pixels = (floats(1, 2, 4, 5, low=0) * 85).astype(np.uint8)
+    yield case("Resize", pixels, None, grow, since=13)
+    yield case("Resize", pixels, None, shrink, mode="linear", antialias=1, since=18)
+
+    yield case("GridSample", floats(1, 2, 3, 4, 5), floats(1, 2, 3, 2, 3) / 2, since=20)
     grid = floats(2, 3, 6, 2, low=-1.6, high=1.6)
     for padding, corners in itertools.product(("zeros", "border", "reflection"), (0, 1)):
         options = {"padding_mode": padding, "align_corners": corners, "tolerance": 1e-4}
@@ -332,6 +339,17 @@ CASES = [each for family in FAMILIES for each in family()]
 @pytest.mark.parametrize("each", CASES, ids=str)
 def test_agrees_with_ort(each):
     check_against_ort(each)
+
+
+def test_operands_may_be_strided():
+    def scattered(x):
+        if not isinstance(x, np.ndarray) or x.ndim == 0:
+            return x
+        return np.flip(np.asfortranarray(np.flip(x).repeat(2, 0)))[::2]
+
+    for each in {each.op_type: each for each in CASES}.values():
+        strided = each.run(inputs=[scattered(x) for x in each.inputs])
+        assert_same(strided, each.run(), rtol=1e-4, atol=1e-4)
 
 
 def _is_all_float32(each):
