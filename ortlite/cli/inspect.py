@@ -67,6 +67,7 @@ def _as_json(weight: WeightReport) -> dict[str, object]:
         "dtype": weight.value.dtype.name,
         "nonzeros": weight.nonzeros,
         "zeros": weight.zeros,
+        "operator": weight.operator,
         "kernel": weight.kernel,
         "bytes": weight.loaded_bytes,
         "dense_bytes": weight.dense_bytes,
@@ -83,9 +84,9 @@ def _print_weights(weights: list[WeightReport]) -> None:
         if kernel != "sparse" and weight.reason:
             kernel += f" [{footnotes.setdefault(weight.reason, len(footnotes) + 1)}]"
         shape, memory = format_shape(weight.value.shape), format_bytes(weight.loaded_bytes)
-        rows.append([weight.name, shape, f"{weight.zeros:.1%}", kernel, memory])
+        rows.append([weight.name, shape, f"{weight.zeros:.1%}", weight.operator, kernel, memory])
     print()
-    print_table(["weight", ">shape", ">zeros", "kernel", ">memory"], rows)
+    print_table(["weight", ">shape", ">zeros", "operator", "kernel", ">memory"], rows)
     if footnotes:
         print()
     for reason, number in footnotes.items():

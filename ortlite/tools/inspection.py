@@ -33,6 +33,10 @@ class WeightReport:
         return self.value.size * self.value.dtype.itemsize
 
     @property
+    def operator(self) -> str:
+        return "+".join(dict.fromkeys(step.op_type for step in self.steps))
+
+    @property
     def kernel(self) -> str:
         return "+".join(dict.fromkeys(step.kind for step in self.steps)) or "none"
 
