@@ -22,14 +22,20 @@ KERNEL softmax(BUFFER(x), BUFFER(y), int rows, int length, int logarithm) {
     OUTPUT(float, y);
     WARP_SCRATCH(scratch);
     TAKE_ROW(rows, length);
-    float largest = -INFINITY, total = 0;
+    float largest = -INFINITY, peaks = 0, rest = 0;
     FOR_EACH(column) largest = fmax(largest, x[start + column]);
     WARP_REDUCE(largest, fmax, scratch);
-    FOR_EACH(column) total += exp(x[start + column] - largest);
-    WARP_REDUCE(total, SUM, scratch);
+    // The terms that are exactly 1 are kept apart, or a tiny rest would be lost to the logarithm.
     FOR_EACH(column) {
         float shifted = x[start + column] - largest;
-        y[start + column] = logarithm ? shifted - log(total) : exp(shifted) / total;
+        if (shifted == 0) peaks += 1; else rest += exp(shifted);
+    }
+    WARP_REDUCE(peaks, SUM, scratch);
+    WARP_REDUCE(rest, SUM, scratch);
+    float total = peaks + rest, log_total = log1p(peaks - 1 + rest);
+    FOR_EACH(column) {
+        float shifted = x[start + column] - largest;
+        y[start + column] = logarithm ? shifted - log_total : exp(shifted) / total;
     }
 }
 
