@@ -1,6 +1,8 @@
 """Inputs from files, and outputs to one. Nothing here unpickles."""
 
+import io
 import json
+import re
 import tokenize
 import zipfile
 import zlib
@@ -24,6 +26,8 @@ from ortlite.tools.atomic import atomic_write
 from ortlite.tools.attachment import cast_values
 
 _SCIPY_KEYS = {"format", "shape", "data"}
+_INTEGER = r"[-+]?\d+"
+_REAL = r"[-+]?(?:(?:\d++\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
 
 # What the readers of these formats raise for a damaged file.
 _DAMAGE = (
@@ -127,7 +131,24 @@ def _parse_dense(data: bytes) -> TensorProto | None:
 def _read_matrix_market(path: Path) -> Array | SparseTensor:
     import scipy.io
 
-    matrix = scipy.io.mmread(path)
+    # scipy's reader takes "4,5" for 4. It crashes on a NUL, on an unfinished last line, and on
+    # some sizes.
+    text = path.read_text("utf-8-sig", "replace") + "\n"
+    banner = text[: text.index("\n")].lower()
+    if not banner.startswith("%%matrixmarket"):
+        raise ValueError("its first line must start with %%MatrixMarket")
+    number = _INTEGER if "integer" in banner else _REAL
+    if bad := re.search(rf"(?aim)^(?!%)(?:[ \t]|(?:{number})(?!\S))*+(\S+)", text):
+        line = text.count("\n", 0, bad.start()) + 1
+        kind = "an integer" if number is _INTEGER else "a number such as -1.5e3"
+        raise ValueError(f"line {line} has {bad[1][:40]!r}, which is not {kind}")
+    data = text.encode()
+    rows, columns, _, layout, _, symmetry = scipy.io.mminfo(io.BytesIO(data))
+    if symmetry != "general" and rows != columns:
+        raise ValueError(f"it is {symmetry}, but {rows} by {columns} is not square")
+    if layout == "array" and rows == 0:
+        return np.zeros((0, columns))
+    matrix = scipy.io.mmread(io.BytesIO(data))
     return matrix if isinstance(matrix, np.ndarray) else SparseTensor.from_scipy(matrix)
 
 

@@ -65,6 +65,33 @@ def test_a_damaged_file_gives_a_result_or_one_line(cli, file):
         assert outcome.status == 0 or outcome.err.splitlines()[-1].startswith("ortlite: error:")
 
 
+def run_matrix_market(cli, field, last_line):
+    onnx.save(make_model([node("Neg", "x")], {"x": (np.float32, [1, 2])}), "neg.onnx")
+    text = f"\ufeff%%MatrixMarket matrix coordinate {field} general\r\n% é\r1 2 1\n{last_line}"
+    Path("x.mtx").write_bytes(text.encode())
+    return cli("run neg.onnx --input x.mtx --json")
+
+
+@pytest.mark.parametrize("last_line", ["1 2 4 ", " 1\t2 .4E+01\n\n", "1 2 4."])
+def test_matrix_market_as_editors_save_it(cli, last_line):
+    assert run_matrix_market(cli, "real", last_line).json["outputs"][0]["first_values"] == [0, -4]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("real", "4,5"), ("real", "4.5D+02"), ("real", "4e"), ("real", "4\0"), ("integer", "4.5")],
+)
+def test_a_malformed_number_in_matrix_market_is_not_cut_short(cli, field, value):
+    assert f"line 4 has {value!r}" in run_matrix_market(cli, field, f"1 2 {value}\n").error
+
+
+def test_matrix_market_sizes_that_scipy_cannot_take(cli):
+    Path("x.mtx").write_text("%%MatrixMarket matrix array real general\n0 64\n")
+    assert cli("run model.onnx --input x.mtx --json").json["outputs"][0]["shape"] == [0, 10]
+    Path("x.mtx").write_text("%%MatrixMarket matrix array real symmetric\n1 64\n1\n")
+    assert "not square" in cli("run model.onnx --input x.mtx").error
+
+
 class Tripwire:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
