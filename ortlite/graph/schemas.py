@@ -63,11 +63,12 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
         return None
     # An element type that a later opset added means the same in an earlier one.
     newest = defs.get_schema(op_type, domain)
+    attributes = schema.attributes.items()
     return Schema(
         Parameters(_parameters(schema.inputs, newest.inputs), schema.min_input, schema.max_input),
         Parameters(_parameters(schema.outputs, []), schema.min_output, schema.max_output),
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
-        tuple(name for name, attribute in schema.attributes.items() if attribute.required),
+        {name: each.type.value for name, each in attributes},  # type: ignore[attr-defined]
+        tuple(name for name, each in attributes if each.required),
     )
 
 

@@ -75,8 +75,8 @@ def _with(shape: Sizes, axis: int, size: Size) -> Sizes:
     Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization BitwiseNot Cast CastLike Ceil Celu Clip
     Cos Cosh CumSum DequantizeLinear Dropout Elu Erf Exp EyeLike Floor Gelu
     GroupNormalization HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN LRN
-    LayerNormalization LeakyRelu Log LogSoftmax LpNormalization Mish Neg Not QuantizeLinear
-    RMSNormalization RandomNormalLike RandomUniformLike Reciprocal Relu RotaryEmbedding Round
+    LeakyRelu Log LogSoftmax LpNormalization Mish Neg Not QuantizeLinear
+    RandomNormalLike RandomUniformLike Reciprocal Relu RotaryEmbedding Round
     ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish
     Tan Tanh ThresholdedRelu Trilu
 """)
@@ -90,13 +90,14 @@ def _dynamic_quantize(x: Operands) -> list[Sizes]:
 
 
 @_rule("""
-    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
-    LessOrEqual Max Mean Min Mod Mul Or PRelu Pow Sub Sum Where Xor
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual
+    LayerNormalization Less LessOrEqual Max Mean Min Mod Mul Or PRelu Pow RMSNormalization Sub Sum
+    Where Xor
 """)
 def _elementwise(x: Operands) -> Sizes:
     require(not x.attribute("broadcast"))  # before opset 7, which aligned shapes differently
     shape = x.shape()
-    for position in range(1, len(x.inputs)):
+    for position in filter(x.has, range(1, len(x.inputs))):
         shape = _broadcast(shape, x.shape(position))
     return shape
 

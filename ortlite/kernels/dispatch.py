@@ -15,6 +15,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, StatusCode, invalid_graph
 from ortlite.graph.ir import Node
+from ortlite.graph.schemas import find_schema
 from ortlite.kernels.reference import reference_kernel
 from ortlite.kernels.registry import Kernel, find_kernel
 from ortlite.sparse.host import densify
@@ -130,6 +131,9 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
     fewest = sum(each.default is each.empty for each in positional)
     if len(node.inputs) < fewest:
         raise invalid_graph(f"{where} has {len(node.inputs)} inputs, but needs {fewest}")
+    if "" in node.inputs[:fewest] and not find_schema(node.domain, node.op_type, node.version):
+        left_out = positional[node.inputs.index("")].name
+        raise invalid_graph(f"{where} leaves out its required input {left_out!r}")
     if len(node.inputs) > len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds:
         raise invalid_graph(
             f"{where} has {len(node.inputs)} inputs, but takes at most {len(positional)}"

@@ -21,5 +21,6 @@ for number, outcome in fuzz(numbers, TARGETS[arguments.target]()):
     outcomes[outcome.partition(":")[0]] += 1
     if outcome.startswith("finding"):
         print(f"case {number}: {outcome}", flush=True)
-print(", ".join(f"{outcomes[key]} {key}" for key in ("refused", "run refused", "ran", "finding")))
-sys.exit(outcomes["finding"] > 0)
+findings = outcomes.pop("finding", 0)
+print(*(f"{count} {outcome}," for outcome, count in outcomes.most_common()), findings, "findings")
+sys.exit(findings > 0)

@@ -49,6 +49,8 @@ def judge(case, *arguments):
     try:
         case(stage, *arguments)
     except ortlite.Error as error:
+        if "reference evaluator cannot run it" in str(error):
+            return "refused by onnx.reference"  # in its words, which may not name the fault
         if len(str(error)) < 12 or _INTERNAL.search(str(error)):
             return f"finding: {_place(error.__cause__ or error)}: unclear Error {str(error)!r}"
     except Exception as error:  # noqa: BLE001 - whatever else escapes is what the fuzzer looks for

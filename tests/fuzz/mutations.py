@@ -113,7 +113,7 @@ def mutate_identifier(text, others, rng):
     for _ in range(rng.choice([1, 1, 2, 3])):
         parts = text.split("_")
         at, borrowed = rng.randrange(len(parts)), rng.choice(rng.choice(others).split("_"))
-        match rng.randrange(6):
+        match rng.randrange(10):
             case 0:
                 del parts[at]
             case 1:

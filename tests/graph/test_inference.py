@@ -8,6 +8,7 @@ from tests.support.models import make_model, node, parse_model, sparse_initializ
 WEIGHTS = {
     "w": sparse_initializer(np.eye(12, 5, dtype=np.float32)),
     "filters": np.ones((7, 2, 3), np.float32),
+    "wide": np.ones((2, 1, 1, 12), np.float32),
     "zero": np.int64([0]),
     "one": np.int64([1]),
     "heads": np.int64([-1, 4]),
@@ -28,6 +29,7 @@ def inferred(body, **options):
         ("y = Less(x, other)", "bool", ("b", "s", 12)),
         ("y = ArgMax<axis=1, keepdims=0>(x)", "int64", ("b", 12)),
         ("y = Conv(x, filters)", "float32", ("b", 7, None)),
+        ("y = LayerNormalization(x, wide)", "float32", (2, "b", "s", 12)),
         ("y = NonZero(x)", "int64", (3, None)),
         ("y = Reshape(x, copies)", "float32", ("b", "s", 2, 6)),
         ("y = Reshape(x, fed)", "float32", (None, None)),

@@ -34,6 +34,11 @@ def test_a_node_that_does_not_fit_is_refused_at_load(op_type, inputs, attributes
         prepared(op_type, inputs, **attributes)
 
 
+def test_an_operator_without_a_schema_needs_its_inputs_too():
+    with pytest.raises(Error, match="leaves out its required input 'newshape'"):
+        prepare(Node("reshape", ["x", ""], ["y"], domain="ai.ortlite"))
+
+
 def test_a_complaint_names_the_node_and_its_operands():
     with pytest.raises(Error) as caught:
         prepared("MatMul", "ab")(floats(2, 3), floats(4, 5))

@@ -43,11 +43,13 @@ def run(model, **feeds):
         ("u = Unsqueeze(w, axes)  v = Flatten<axis=2>(u)", W),
         ("v = Mul(mask, w)", W * (X > 0)),
         ("v = Mul(w, w)", W * W),
+        ("v, a, b = Split<axis=1, num_outputs=3>(w)", W[:, :1]),
+        ("c = Concat<axis=1>(w, w)  v = Slice(c, axes, five, axes)", np.hstack([W, W])[:, 1:5]),
         ("n = ReduceL1(w, axes)  v = Div(w, n)", W / np.float32([[2], [8]])),
     ],
 )
 def test_a_sparse_weight_stays_sparse_and_keeps_its_name(body, expected):
-    weights = {"shape": ints(3, -1), "axes": ints(1), "mask": np.float32(X > 0)}
+    weights = {"shape": ints(3, -1), "axes": ints(1), "five": ints(5), "mask": np.float32(X > 0)}
     graph = cleaned(model_of(body + " y = MatMul(x, v)", w=sparse_initializer(W), **weights))
     [(name, weight)] = graph.constants.items()
     assert name == "w"
