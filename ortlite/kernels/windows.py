@@ -13,6 +13,8 @@ from ortlite.framework.status import invalid_argument
 
 Slices = tuple[slice, ...]
 
+_LARGEST = 2**30  # of an attribute, so that products of two stay within 64 bits
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -82,6 +84,8 @@ def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) ->
         raise invalid_argument(f"{name} {list(values)} has {len(values)} entries, not {count}")
     if not all(isinstance(value, int) and value >= least for value in values):
         raise invalid_argument(f"{name} {list(values)} must be integers of at least {least}")
+    if max(values) > _LARGEST:
+        raise invalid_argument(f"{name} {list(values)} must be at most {_LARGEST}")
     return tuple(values)
 
 

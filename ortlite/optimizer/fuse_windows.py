@@ -1,4 +1,4 @@
-"""Gives float32 convolution, pooling and nearest Resize to generated kernels."""
+"""Gives float32 operators on planes to generated kernels: convolution, pooling and the like."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.cpu.convolution import Convolution, suits_patches
+from ortlite.kernels.cpu.normalization import InstanceNormalization
 from ortlite.kernels.cpu.operation import Operation
 from ortlite.kernels.cpu.pooling import GlobalPooling, Pooling
 from ortlite.kernels.cpu.resize import NearestResize
@@ -39,6 +40,10 @@ def fuse_windows(graph: Graph, settings: Settings) -> None:
             readers[node.inputs[1]] -= 1
             if not readers[node.inputs[1]]:
                 del graph.constants[node.inputs[1]]
+        elif node.op_type == "InstanceNormalization":
+            if all(is_dense(name, graph) and is_float32([name], graph) for name in node.inputs):
+                operation = InstanceNormalization(node)
+                replacements[node] = [fused(node, [node], node.inputs, operation, graph)]
         elif (operation := _pooling(node, graph) or _resize(node, graph)) is not None:
             replacements[node] = [fused(node, [node], x, operation, graph)]
     replace(graph, replacements)

@@ -19,6 +19,7 @@ BUILT_IN = ("Constant", "If", "Loop", "Scan", "SequenceMap")
 FUSED = (
     *("MatMul", "Gemm", "Conv", "ConvTranspose", "BatchNormalization", "Resize", "Upsample"),
     *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
+    *("InstanceNormalization", "Pad"),
 )
 
 

@@ -8,11 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortlite.codegen.jit import address_of
-from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, Script, Stage
-from ortlite.codegen.target import CACHE_LINE
-from ortlite.framework.arrays import Array, Shape
+from ortlite.codegen.script import (
+    ABSOLUTE,
+    FIRST_FREE_SLOT,
+    SCRATCH,
+    Argument,
+    Call,
+    Linear,
+    Script,
+    Stage,
+)
+from ortlite.codegen.target import CACHE_LINE, current_target
+from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.kernels.cpu.copying import copy_stage
+from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 
 _LINE = CACHE_LINE // ITEM
@@ -39,8 +48,11 @@ class Binder:
         self.table_bytes = 0
         self._slot_count = FIRST_FREE_SLOT
         self._buffer_bytes: dict[int, int] = {}
+        self._padded_rows: dict[int, int] = {}  # how many lanes they have
         self._input_slots: list[int] = []
         self._constants: list[Array] = []
+        self._overwritable: dict[int, list[int]] = {}  # for a slot, those that it may take over
+        self._moves: dict[int, View] = {}  # buffers that became part of another
         self._copies: dict[tuple[View, Shape, int], View] = {}
 
     def input(self, array: Array) -> View:
@@ -67,13 +79,12 @@ class Binder:
 
         The last `lane_axes` of them together form a row, which is padded.
         """
-        strides, size = [0] * len(shape), 1
+        slot, strides, size = self._new_slot(), [0] * len(shape), 1
         for depth, axis in enumerate(reversed(range(len(shape)) if order is None else order)):
-            if depth == lane_axes:
-                size = pitch(size)
+            if depth == lane_axes and size > 1:
+                self._padded_rows[slot], size = size, pitch(size)
             strides[axis] = size
             size *= shape[axis]
-        slot = self._new_slot()
         self._buffer_bytes[slot] = ITEM * size
         return View(slot, 0, shape, tuple(strides))
 
@@ -88,8 +99,38 @@ class Binder:
             lane_axes, lanes = lane_axes + 1, lanes * model.shape[axis]
         return self.allocate(shape or model.shape, order)
 
+    def is_padded(self, tile: Tile, tiling: Tiling) -> bool:
+        """Whether a task may write whole vectors to `tile`, past its last lane."""
+        if tile.address.slot == SCRATCH:
+            return tile.row_stride == PANEL
+        whole_rows = self._padded_rows.get(tile.address.slot) == tiling.lane_count
+        on_vectors = tiling.width % current_target().lanes == 0 or tiling.width >= tiling.lane_count
+        return whole_rows and on_vectors and tile.lane_stride == 1
+
+    def may_overwrite(self, sources: Sequence[View], result: View) -> None:
+        """Say that each task reads only its own part of `sources`, before it writes `result`.
+
+        The result then takes the place of one that is no longer needed, whose lines are cached.
+        """
+        alike = [view.slot for view in sources if view[1:] == result[1:]]
+        self._overwritable.setdefault(result.slot, []).extend(alike)
+
     def copy(self, source: View, result: View) -> None:
         self.stages.append(copy_stage(source, result))
+
+    def move(self, source: View, result: View) -> None:
+        """Copy; or, if `source` is a whole buffer that fits, have it written there to begin with.
+
+        Nothing else may lie between the first and the last element of `result`.
+        """
+        steps = [(n, a, b) for n, a, b in zip(*source[2:], result.strides, strict=True) if n > 1]
+        extent = ITEM * max([n * step for n, _, step in steps], default=1)
+        whole = source.offset == 0 and self._buffer_bytes.get(source.slot) == extent
+        if whole and all(a == b for _, a, b in steps):
+            self._moves[source.slot] = result
+            del self._buffer_bytes[source.slot]
+        else:
+            self.copy(source, result)
 
     def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
         """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
@@ -113,6 +154,8 @@ class Binder:
 
     def finish(self, outputs: Sequence[View]) -> Binding:
         results = [self._detached(view) for view in outputs]
+        if self._moves:
+            self.stages = [self._after_moves(stage) for stage in self.stages]
         offsets, workspace_bytes = self._place_buffers()
         return Binding(
             Script(self.stages),
@@ -135,6 +178,15 @@ class Binder:
         del self._buffer_bytes[view.slot]
         return view
 
+    def _after_moves(self, stage: Stage) -> Stage:
+        def moved(word: Argument) -> Argument:
+            while isinstance(word, Linear) and (home := self._moves.get(word.slot)):
+                word = word._replace(start=word.start + home.offset, slot=home.slot)
+            return word
+
+        calls = [Call(kernel, list(map(moved, arguments))) for kernel, arguments in stage.calls]
+        return stage._replace(calls=calls)
+
     def _place_buffers(self) -> tuple[Array, int]:
         """Put each buffer in the lowest gap that is free from its first stage to its last."""
         first: dict[int, int] = {}
@@ -143,10 +195,20 @@ class Binder:
             for slot in stage.slots() & self._buffer_bytes.keys():
                 first.setdefault(slot, number)
                 last[slot] = number
+        homes: dict[int, int] = {}
+        for slot, number in first.items():
+            for old in self._overwritable.get(slot, ()):
+                if last.get(old) == number and self._can_replace(old, slot, self.stages[number]):
+                    homes[slot] = homes.get(old, old)
+                    last[homes[slot]] = last[slot]
+                    break
         offsets = np.zeros(self._slot_count, np.int64)
         live: list[tuple[int, int, int]] = []  # start, end, last stage
         total = 0
         for slot, number in first.items():
+            if slot in homes:
+                offsets[slot] = offsets[homes[slot]]
+                continue
             size = -(-self._buffer_bytes[slot] // CACHE_LINE) * CACHE_LINE
             live = sorted([block for block in live if block[2] >= number])
             offset = 0
@@ -157,6 +219,13 @@ class Binder:
             live.append((offset, offset + size, last[slot]))
             offsets[slot], total = offset, max(total, offset + size)
         return offsets, total
+
+    def _can_replace(self, old: int, new: int, stage: Stage) -> bool:
+        """Not if the stage reaches either buffer in a second way."""
+        words = (word for call in stage.calls for word in call.arguments)
+        slots = [word.slot for word in words if isinstance(word, Linear)]
+        fits = self._buffer_bytes[new] <= self._buffer_bytes[old]
+        return fits and slots.count(old) == slots.count(new) == 1
 
 
 def pitch(lanes: int) -> int:

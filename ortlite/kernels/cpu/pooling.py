@@ -13,10 +13,10 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.expression import Expression, Term
 from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
+from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, unbindable_on_error
 from ortlite.kernels.cpu.stencils import add_stencil
 from ortlite.kernels.cpu.views import UnbindableError, View
-from ortlite.kernels.windows import onnx_axes, pooling_axes, window_sizes
+from ortlite.kernels.windows import Axis, onnx_axes, pooling_axes, window_sizes
 
 
 class Pooling(SpatialOperation):
@@ -25,21 +25,39 @@ class Pooling(SpatialOperation):
     def __init__(self, attributes: Mapping[str, Any], *, average: bool) -> None:
         self._attributes, self._average = attributes, average
 
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, *others = inputs
+        with unbindable_on_error():
+            stated, axes = self._axes(x.shape)
+        if not all(map(self._takes_whole, stated, axes)):
+            return super().bind(binder, inputs, leaves=leaves)
+        reduce = GlobalPooling("ReduceMean" if self._average else "ReduceMax")
+        return Epilogue(self.epilogue, others).after(binder, reduce.bind(binder, [x], leaves=False))
+
     def plan(self, x: Shape) -> tuple[Shape, AddStages]:
-        get = self._attributes.get
-        window = self._attributes["kernel_shape"], get("strides"), get("dilations"), get("pads")
-        stated = onnx_axes(x[2:], *window, get("auto_pad", "NOTSET"))
-        axes = pooling_axes(stated, get("ceil_mode", 0))
+        stated, axes = self._axes(x)
 
         def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
             if not self._average:
                 add_stencil(binder, "maximum", axes, x, epilogue, result)
                 return
-            sizes = window_sizes(stated, axes, get("count_include_pad", 0))
+            sizes = window_sizes(stated, axes, self._attributes.get("count_include_pad", 0))
             divisors = sizes.astype(np.float32).reshape(1, -1)
             add_stencil(binder, "average", axes, x, epilogue, result, divisors)
 
         return (*x[:2], *(axis.output for axis in axes)), add_stages
+
+    def _axes(self, x: Shape) -> tuple[Sequence[Axis], Sequence[Axis]]:
+        """The windows as they are stated, and after `ceil_mode`."""
+        get = self._attributes.get
+        window = self._attributes["kernel_shape"], get("strides"), get("dilations"), get("pads")
+        stated = onnx_axes(x[2:], *window, get("auto_pad", "NOTSET"))
+        return stated, pooling_axes(stated, get("ceil_mode", 0))
+
+    @staticmethod
+    def _takes_whole(stated: Axis, axis: Axis) -> bool:
+        unpadded = stated.padded == axis.input
+        return unpadded and axis.output == axis.dilation == 1 and axis.filter >= axis.input
 
 
 class GlobalPooling(Operation):

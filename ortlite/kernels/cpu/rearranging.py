@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ortlite.codegen.jit import address_of
 from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 from ortlite.kernels.dispatch import PreparedNode
+from ortlite.kernels.numpy.common import integers
+from ortlite.kernels.numpy.padding import pad_margins
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Transpose", "Slice", "Split", "Expand")
@@ -31,7 +32,8 @@ def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
     if node.op_type == "Concat":
         return node.inputs
     picks_one = node.op_type == "Gather" and graph.type_of(node.inputs[1]).shape == ()
-    return node.inputs[:1] if picks_one or node.op_type in _RESHAPES + _SELECTIONS else []
+    fills = node.op_type == "Pad" and node.attributes.get("mode", "constant") == "constant"
+    return node.inputs[:1] if picks_one or fills or node.op_type in _RESHAPES + _SELECTIONS else []
 
 
 def stand_in(value: Any) -> Array:
@@ -44,6 +46,12 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
     node, (view, *parameters) = prepared.node, inputs
     if node.op_type == "Concat":
         return [_concatenate(binder, inputs, node.attributes.get("axis", 1))]
+    if node.op_type == "Pad":  # Before opset 11, its parameters were attributes.
+        stated = (
+            np.array(node.attributes.get("pads")),
+            np.array(node.attributes.get("value", 0), np.float32),
+        )
+        return [_pad(binder, view, *(parameters or stated))]
     if node.op_type == "Gather":
         return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
     if node.op_type in _RESHAPES:
@@ -79,8 +87,53 @@ def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
         raise UnbindableError
     length = sum(part.shape[axis] for part in parts)
     result = binder.allocate_like(model, (*model.shape[:axis], length, *model.shape[axis + 1 :]))
-    start = 0
-    for part in parts:
-        binder.copy(part, result.narrow(axis, start, part.shape[axis]))
+    is_outermost = all(result.shape[other] == 1 for other in _outside(result, axis))
+    place, start = binder.move if is_outermost else binder.copy, 0
+    for part in _rejoined(parts, axis):
+        place(part, result.narrow(axis, start, part.shape[axis]))
         start += part.shape[axis]
+    return result
+
+
+def _outside(view: View, axis: int) -> list[int]:
+    order = view.memory_order()
+    return order[: order.index(axis)]
+
+
+def _rejoined(parts: Sequence[View], axis: int) -> list[View]:
+    """Neighbours that a Split took apart become one again."""
+    joined = [parts[0]]
+    for part in parts[1:]:
+        length, more = joined[-1].shape[axis], part.shape[axis]
+        if joined[-1].narrow(axis, length, more) == part:
+            joined[-1] = joined[-1].narrow(axis, 0, length + more)
+        else:
+            joined.append(part)
+    return joined
+
+
+def _pad(
+    binder: Binder, view: View, pads: Array, value: Array | None = None, axes: Array | None = None
+) -> View:
+    try:
+        margins = pad_margins(integers(pads), axes, view.ndim)
+        fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    except ValueError:
+        raise UnbindableError from None
+    for axis, (before, after) in enumerate(margins):  # Negative margins crop.
+        view = view.narrow(axis, max(-before, 0), view.shape[axis] + min(before, 0) + min(after, 0))
+    margins = [(max(before, 0), max(after, 0)) for before, after in margins]
+    if not view.ndim or min(view.shape) < 1:
+        raise UnbindableError
+    shape = tuple([size + sum(margin) for size, margin in zip(view.shape, margins, strict=True)])
+    check_allocation(shape, np.float32, "a padded value")
+    inside = result = binder.allocate_like(view, shape)
+    filler = binder.constant(fill)
+    for axis, (before, after) in enumerate(margins):
+        for start, length in (0, before), (shape[axis] - after, after):
+            if length:
+                border = inside.narrow(axis, start, length)
+                binder.copy(filler.broadcast_to(border.shape), border)
+        inside = inside.narrow(axis, before, view.shape[axis])
+    binder.copy(view, inside)
     return result

@@ -31,6 +31,7 @@ STENCILS: dict[Stencil, Reduction] = {
 _ROWS = 7  # enough to hide the latency of a sum; and image networks end at 7 by 7
 _MOST_TAPS = 13  # down a column, each of which is written out
 _WEIGHTS_IN_REGISTERS = 9
+_WHOLE_PLANE = 1 << 14  # Up to this size one task takes it, so the result can replace it.
 _WIDEST = 1 << 24  # so that positions fit a vector's lanes
 
 
@@ -45,7 +46,7 @@ def suits_strips(axes: Sequence[Axis]) -> bool:
 def strip_tiling(shape: Shape, axes: Sequence[Axis], elements: int) -> tuple[Tiling, int]:
     """Tasks of whole rows with about that many elements, and how far past them a task writes."""
     height, width = (axis.output for axis in axes)
-    lanes = width * min(even_piece(height, max(elements // width, _ROWS), _ROWS), height)
+    lanes = width * min(even_piece(height, max(_WHOLE_PLANE // width, _ROWS), _ROWS), height)
     return Tiling(shape, max(elements // lanes, 1), lanes), _ROWS * width + current_target().lanes
 
 

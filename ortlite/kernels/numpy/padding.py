@@ -21,7 +21,7 @@ def pad(
     *,
     mode: Mode = "constant",
 ) -> Array:
-    margins = _margins(integers(pads), axes, x.ndim)
+    margins = pad_margins(integers(pads), axes, x.ndim)
     shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
     # Negative margins crop, and do so before the others pad.
     kept = x[(*(slice(max(-before, 0), min(after, 0) or None) for before, after in margins), ...)]
@@ -40,7 +40,7 @@ def pad(
     return result
 
 
-def _margins(pads: list[int], axes: Array | None, rank: int) -> list[tuple[int, int]]:
+def pad_margins(pads: list[int], axes: Array | None, rank: int) -> list[tuple[int, int]]:
     listed = range(rank) if axes is None else integers(axes)
     if len(pads) != 2 * len(listed):
         raise ValueError(f"pads holds {len(pads)} values, but {len(listed)} axes need two each")

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 
-from ortlite.codegen.jit import address_of
 from ortlite.codegen.team import Team
+from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.convolution import Convolution
 from ortlite.kernels.cpu.pooling import GlobalPooling, Pooling
@@ -96,7 +96,7 @@ def test_random_transposed_convolutions(density):
         ((1, 2, 1, 131), (3, 2, 1, 5), {}),
         ((1, 2, 3), (3, 2, 3), {"dilations": [70], "pads": [70, 70]}),
         ((1, 2, 1), (3, 2, 1), {"strides": [2], "pads": [1, 0]}),
-        ((1, 4, 3), (4, 1, 2), {"strides": [2**62], "group": 4}),
+        ((1, 4, 3), (4, 1, 2), {"strides": [2**30], "group": 4}),
         ((1, 9, 1501), (9, 1, 31), {"pads": [15, 15], "group": 9}),
     ],
     ids=str,

@@ -67,5 +67,7 @@ def test_errors_name_the_fault():
         pooling.max_pool(x, kernel_shape=[4])
     with pytest.raises(Error, match="kernel_shape"):
         pooling.average_pool(x, kernel_shape=[1, 1])
+    with pytest.raises(Error, match=r"pads .* must be at most"):
+        pooling.average_pool(x, kernel_shape=[2], pads=[2**63 - 1] * 2, strides=[2**30])
     with pytest.raises(Error, match="index 9 is outside"):
         pooling.max_unpool(x, np.array([[[0, 9, 1]]]), kernel_shape=[2])

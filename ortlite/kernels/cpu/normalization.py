@@ -1,0 +1,31 @@
+"""InstanceNormalization, which is also how PyTorch exports GroupNorm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise import Elementwise
+from ortlite.kernels.cpu.expression import translate
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.views import UnbindableError, View
+
+
+class InstanceNormalization(Operation):
+    """A LayerNormalization of each flattened plane, with a scale and a bias for each channel."""
+
+    def __init__(self, node: Node) -> None:
+        twin = Node("LayerNormalization", ["x", "scale", "bias"], ["y"], node.attributes)
+        graph = Graph([twin], twin.inputs, twin.outputs, types={"x": ValueType(shape=(None,) * 3)})
+        self._normalize = Elementwise(translate([twin], graph)[0])
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, *vectors = inputs
+        if x.ndim < 3 or any(vector.shape != x.shape[1:2] for vector in vectors):
+            raise UnbindableError
+        planes = binder.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+        columns = [binder.reshape(vector, (x.shape[1], 1)) for vector in vectors]
+        result = self._normalize.bind(binder, [planes, *columns], leaves=leaves)
+        return binder.reshape(result, x.shape)
