@@ -10,6 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
 
 from benchmarks import cache, models
+from tests.support.guards import guard_pages, target  # noqa: F401 (fixtures)
 
 
 def _skipping_without_network(fetch):

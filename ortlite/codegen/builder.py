@@ -116,6 +116,9 @@ class Code:
     @contextlib.contextmanager
     def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
         """`for index in range(start, stop, step)`, with a positive step."""
+        if isinstance(stop, int) and start == 0 and step == stop:
+            yield self.constant(0)
+            return
         counter = self.variable(self.constant(start))
         with self.when(counter.get() < stop):
             body = self._begin_block()

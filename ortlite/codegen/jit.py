@@ -5,20 +5,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
+import numpy as np
 from llvmlite import binding
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.target import Target, current_target, host_features
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 
 P = ParamSpec("P")
 
 _VARIANTS_KEPT = 1024
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 # LLVM's global context is not thread-safe, and a child must not inherit it half changed.
 _llvm_lock = threading.RLock()
@@ -41,19 +43,15 @@ class Kernel:
             self._engine = _compile(str(code.finish()))
             self.address: int = self._engine.get_function_address(self.name)
         self._entry = _ENTRY(self.address)
-        self._words = ctypes.c_int64 * self.argument_count
+        self._words = struct.Struct(f"{self.argument_count}q")
 
     def __call__(self, *arguments: Array | int) -> None:
         """Run on this thread, with the GIL released. An array stands for its address."""
-        if len(arguments) != self.argument_count:
-            raise TypeError(f"{self.name} takes {self.argument_count} arguments")
-        words = [word if isinstance(word, int) else address_of(word) for word in arguments]
-        self._entry(self._words(*words))
+        self.call(*[address_of(a) if isinstance(a, np.ndarray) else a for a in arguments])
 
-
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    def call(self, *words: int) -> None:
+        """The same for integers alone, and quicker."""
+        self._entry(self._words.pack(*words))
 
 
 def generated(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:

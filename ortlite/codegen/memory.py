@@ -41,11 +41,6 @@ class Pointer(Value, Generic[N]):
     def address(self) -> Int:
         return Int(self.builder, self.builder.ptrtoint(self.raw, I64))
 
-    def in_register(self) -> Self:
-        """This address, worked out once. LLVM would repeat its index in every load from it."""
-        identity = ir.FunctionType(POINTER, [POINTER])
-        return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=False))
-
     def as_floats(self) -> Pointer[Float]:
         return Pointer(self.builder, self.raw, np.float32, Float)
 

@@ -15,7 +15,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.jit import Kernel, address_of, generated
+from ortlite.codegen.jit import Kernel, generated
+from ortlite.framework.arrays import address_of
 
 # A script holds no address that changes between runs. It holds slots: places in a table of
 # addresses that each run supplies. These two have a fixed meaning.

@@ -17,14 +17,13 @@ class Target:
     name: str
     lanes: int  # float32 values in a vector register
     registers: int
-    sparse_rows: int  # weight rows that the sparse tile advances together
     dense_rows: int  # the dense register tile is dense_rows by dense_vectors
     dense_vectors: int
 
 
-AVX512 = Target("avx512", lanes=16, registers=32, sparse_rows=4, dense_rows=6, dense_vectors=4)
-AVX2 = Target("avx2", lanes=8, registers=16, sparse_rows=1, dense_rows=6, dense_vectors=2)
-NEON = Target("neon", lanes=4, registers=32, sparse_rows=1, dense_rows=6, dense_vectors=4)
+AVX512 = Target("avx512", lanes=16, registers=32, dense_rows=6, dense_vectors=4)
+AVX2 = Target("avx2", lanes=8, registers=16, dense_rows=6, dense_vectors=2)
+NEON = Target("neon", lanes=4, registers=32, dense_rows=6, dense_vectors=4)
 TARGETS = (AVX512, AVX2, NEON)
 
 _override: Target | None = None

@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.jit import Kernel, address_of, generated
+from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import FIRST_FREE_SLOT, Script, Stage, run_task
 from ortlite.codegen.values import Int
 from ortlite.framework.allocator import aligned_empty
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 
 # Words of the board that a team shares. The counters never go back, so a late worker cannot take
 # an old ticket for a new one. Those that different threads write are a cache line apart.
@@ -56,11 +56,11 @@ class Team:
         arguments = (script.address, first, stop, slots, scratch, script.scratch_bytes)
         crew = self._ready_crew() if self.size > 1 and script.is_parallel else None
         if crew is None or crew.lock.locked():
-            _lead()(0, *arguments)
+            self._lead.call(0, *arguments)
             return
         with crew.lock:
             crew.wake()
-            _lead()(crew.board_address, *arguments)
+            self._lead.call(crew.board_address, *arguments)
 
     def run_stages(self, *stages: Stage) -> None:
         """Run, once, stages whose addresses are all absolute."""
@@ -72,6 +72,10 @@ class Team:
     def close(self) -> None:
         """End the workers. They start again if the team is used."""
         self._crew = None
+
+    @functools.cached_property
+    def _lead(self) -> Kernel:
+        return _lead()
 
     def _ready_crew(self) -> _Crew:
         crew = self._crew

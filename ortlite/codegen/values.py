@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from llvmlite import ir
@@ -54,6 +54,11 @@ class Value:
     def like(self, raw: Any) -> Self:
         return type(self)(self.builder, raw)
 
+    def in_register(self) -> Self:
+        """This scalar or address, as it is. LLVM would repeat its arithmetic in each of its uses."""
+        identity = ir.FunctionType(self.raw.type, [self.raw.type])
+        return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=False))
+
     def coerce(self, other: Value | float) -> Any:
         """`other` as an LLVM value of this one's type."""
         kind = self.raw.type
@@ -78,6 +83,14 @@ class Value:
         """The lanes numbered in `picks`, where those of `other` follow this vector's."""
         order = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
+
+    def across(self, combine: Callable[[Self, Self], Self]) -> Self:
+        """All the lanes combined, in every lane."""
+        total, distance = self, self.lanes // 2
+        while distance:
+            swapped = total.shuffle(total, [lane ^ distance for lane in range(self.lanes)])
+            total, distance = combine(total, swapped), distance // 2
+        return total
 
     def lane(self, index: int) -> Self:
         return self.like(self.builder.extract_element(self.raw, I32(index)))

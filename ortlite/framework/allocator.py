@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.element_types import DType
 from ortlite.framework.status import Error, StatusCode, invalid_argument, not_implemented
@@ -82,8 +81,7 @@ def aligned_empty(shape: int | Shape, dtype: npt.DTypeLike) -> Array:
     """Like `np.empty`, but starting on a cache line. For numbers only."""
     count = math.prod(shape) if isinstance(shape, tuple | list) else shape
     raw = np.empty(count * np.dtype(dtype).itemsize + HOST_ALIGNMENT, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # quicker than raw.ctypes
-    return np.ndarray(shape, dtype, raw, -address % HOST_ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % HOST_ALIGNMENT)
 
 
 @dataclass(frozen=True, eq=False)

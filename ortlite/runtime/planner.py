@@ -22,7 +22,7 @@ def plan(graph: Graph, settings: Settings) -> Program:
     """Optimize `graph` in place and choose its steps. The program does not keep the graph."""
     optimize(graph, settings)
     on_device = DeviceSteps(graph, settings)
-    once, workspaces = shape_arithmetic(graph), Workspaces()
+    once, workspaces = shape_arithmetic(graph), Workspaces(settings.threads)
     needed = set(graph.outputs)
     steps: list[Step] = []
     for nodes, is_region in reversed(

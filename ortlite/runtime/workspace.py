@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ortlite.allocators import get_allocator
-from ortlite.codegen.jit import address_of
+from ortlite.codegen.script import ABSOLUTE
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 from ortlite.kernels.cpu.binder import Binding
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 class _Workspace:
@@ -21,14 +23,22 @@ class _Workspace:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.words = get_allocator("cpu").allocate(nbytes).as_array(np.int64)
-        self.address = address_of(self.words)
+        self._words = get_allocator("cpu").allocate(nbytes).as_array(np.int64)
+        self.slots = self._words.data  # quicker to index than the array
+        self.address = self.scratch = address_of(self._words)
+        self.binding: Binding | None = None  # that the table is filled for
+
+    def lay_out(self, binding: Binding, scratch: int, buffers: int) -> None:
+        self._words[: len(binding.offsets)] = binding.offsets + (self.address + buffers)
+        self.slots[ABSOLUTE] = 0
+        self.scratch, self.binding = self.address + scratch, binding
 
 
 class Workspaces:
     """Shared by a program's regions. There are as many as runs have been in progress at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
         self._idle: list[_Workspace] = []
 
     def run(
@@ -38,24 +48,20 @@ class Workspaces:
         timed: Sequence[tuple[range, Callable[[int, int], None]]] = (),
     ) -> list[Array]:
         """The binding's outputs. `timed` cuts the stages into parts that report their times."""
-        team, script = current_team(), binding.script
-        table_bytes = -(-binding.offsets.nbytes // CACHE_LINE) * CACHE_LINE
-        buffers_start = table_bytes + team.size * script.scratch_bytes
-        workspace = self._take(buffers_start + binding.workspace_bytes)
-        slots, scratch = workspace.words[: len(binding.offsets)], workspace.address + table_bytes
-        np.add(binding.offsets, workspace.address + buffers_start, out=slots)
-        slots[0] = 0  # ABSOLUTE
+        workspace = self._take(binding)
         for slot, array in zip(binding.input_slots, inputs, strict=True):
-            slots[slot] = address_of(array)
-        outputs = [aligned_empty(view.shape, np.float32) for view in binding.outputs]
-        for view, array in zip(binding.outputs, outputs, strict=True):
-            slots[view.slot] = address_of(array)
+            workspace.slots[slot] = address_of(array)
+        outputs = []
+        for view in binding.outputs:
+            outputs.append(array := aligned_empty(view.shape, _FLOAT32))
+            workspace.slots[view.slot] = address_of(array)
 
+        team = current_team()
         if not timed:
-            team.run(script, workspace.address, scratch)
+            team.run(binding.script, workspace.address, workspace.scratch)
         for stages, report in timed:
             start = time.perf_counter_ns()
-            team.run(script, workspace.address, scratch, stages)
+            team.run(binding.script, workspace.address, workspace.scratch, stages)
             report(start, time.perf_counter_ns())
         self._idle.append(workspace)
         return outputs
@@ -63,12 +69,16 @@ class Workspaces:
     def release(self) -> None:
         self._idle.clear()
 
-    def _take(self, nbytes: int) -> _Workspace:
+    def _take(self, binding: Binding) -> _Workspace:
         try:
-            workspace = self._idle.pop()
+            workspace: _Workspace | None = self._idle.pop()
         except IndexError:
-            return _Workspace(nbytes)
-        if workspace.nbytes >= nbytes:
-            return workspace
-        del workspace  # Its block may be part of the larger one.
-        return _Workspace(nbytes)
+            workspace = None
+        if workspace is None or workspace.binding is not binding:
+            scratch = -(-binding.offsets.nbytes // CACHE_LINE) * CACHE_LINE
+            buffers = scratch + self._threads * binding.script.scratch_bytes
+            if workspace is None or workspace.nbytes < buffers + binding.workspace_bytes:
+                workspace = None  # Its block may become part of the larger one.
+                workspace = _Workspace(buffers + binding.workspace_bytes)
+            workspace.lay_out(binding, scratch, buffers)
+        return workspace

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ortlite.codegen.jit import address_of, generated
+from ortlite.codegen.jit import generated
 from ortlite.codegen.script import SCRATCH, Call, Linear, Stage, piece
 from ortlite.codegen.team import Team, current_team
+from ortlite.framework.arrays import address_of
 from tests.support.guards import guarded
 
 

@@ -15,18 +15,13 @@ from tests.support.models import assert_same
 # The release that the failures below, and the counts in docs/operators.md, belong to.
 ONNX_RELEASE = "1.24"
 
-_GENERATED_LOG_SOFTMAX = (
-    "The generated `LogSoftmax` gives 0 where the case expects -3e-8. The NumPy kernel passes."
-)
-_GENERATED_GELU = "The generated `Gelu` is 0.26% off at -4. The NumPy kernel passes."
+_GENERATED_GELU = "The generated `Gelu` is 3e-7 off at -4, where the case allows 2e-7."
 KNOWN_FAILURES = {
     "test_bernoulli.*": "They expect one particular draw of NumPy's random generator.",
     "test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": (
         "The expanded graph takes `Log` of a sum that has already rounded to 1, so it gives 0 "
         "where the case expects a tiny number."
     ),
-    "test_logsoftmax_small_log_probability_float32_axis_-?[01]": _GENERATED_LOG_SOFTMAX,
-    "test_sce_small_loss_float32_.*_expanded": _GENERATED_LOG_SOFTMAX,
     "test_geglu(_approximate_none)?_expanded": _GENERATED_GELU,
     "test_geglu_float16_expanded": _GENERATED_GELU,
     "test_attention_4d_causal_fp16_expanded": (

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
-from ortlite.codegen.jit import address_of
 from ortlite.codegen.target import TARGETS, use_target
 from ortlite.codegen.team import current_team
+from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu import packing
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.runtime.workspace import Workspaces

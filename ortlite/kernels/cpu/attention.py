@@ -69,11 +69,11 @@ class Attention(Operation):
                 strided_factor(key_tile, depth), copying_filler(query_tile), SUMS, key_count, lanes
             ),
             *Epilogue(self._scores.epilogue, masks).calls(binder, tiling, SUMS, SUMS),
-            self._normalization.call(SUMS, [SUMS], key_count, lanes, inner="rows"),
+            self._normalization.call(SUMS, [SUMS], tiling, "rows", padded=True),
             multiply_call(
                 strided_factor(value_tile, key_count), scores_in_place, weighted, width, lanes
             ),
-            copy_call(weighted, result_tile, width, lanes),
+            copy_call(weighted, result_tile, width, lanes, binder.is_padded(result_tile, tiling)),
         ]
         binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(key_count, width)))
         return result

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import Argument, Call, Stage
-from ortlite.codegen.values import Float
+from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import View, merge_axes, regroup
 
@@ -30,18 +33,21 @@ def copy_stage(source: View, result: View) -> Stage:
     return Stage(tiling.grid, [call])
 
 
-def copy_call(source: Tile, result: Tile, rows: Argument, lanes: Argument) -> Call:
+def copy_call(
+    source: Tile, result: Tile, rows: Argument, lanes: Argument, padded: bool = False
+) -> Call:
+    """The rows of a `padded` result have room for whole vectors."""
     if result.lane_stride != 1 and result.row_stride == 1:
         source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
         rows, lanes = lanes, rows
-    kernel = copy_kernel(source) if result.lane_stride == 1 else _copy_elements()
+    kernel = copy_kernel(source, padded) if result.lane_stride == 1 else _copy_elements()
     return Call(kernel, [*source, *result, rows, lanes])
 
 
-def copy_kernel(source: Tile) -> Kernel:
+def copy_kernel(source: Tile, padded: bool = False) -> Kernel:
     """The kernel for a result whose lanes are adjacent. It takes two Tiles, rows and lanes."""
     if source.lane_stride == 1:
-        return _copy_rows()
+        return _copy_rows(padded)
     return _transpose() if source.row_stride == 1 else _copy_elements()
 
 
@@ -72,35 +78,49 @@ def _copy_elements(code: Code) -> None:
 
 
 @generated
-def _copy_rows(code: Code) -> None:
+def _copy_rows(code: Code, padded: bool) -> None:
     copy = _Copy(code)
     with code.loop(0, copy.rows) as row:
         source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
         for lane, mask in code.vectors(copy.lanes):
-            (result + lane).store((source + lane).load(code.lanes, mask), mask)
+            (result + lane).store((source + lane).load(code.lanes, mask), None if padded else mask)
 
 
 @generated
 def _transpose(code: Code) -> None:
     """Goes square by square: a vector of rows from each lane becomes a vector of lanes."""
     copy, side = _Copy(code), code.lanes
-    with code.loop(0, copy.lanes, side) as lane, code.loop(0, copy.rows, side) as row:
-        source = copy.source + lane * copy.source_lane + row
-        result = copy.result + row * copy.result_row + lane
-        rows, lanes = copy.rows - row, copy.lanes - lane
-        whole = (rows >= side) & (lanes >= side)
-        with code.when(whole):
-            square = [(source + copy.source_lane * n).load(side) for n in range(side)]
-            for n, vector in enumerate(_transposed(square)):
-                (result + copy.result_row * n).store(vector)
-        with code.when(~whole):
-            # Lanes beyond the edge repeat the last one, and are not stored.
-            starts = [source + copy.source_lane * (lanes - 1).at_most(n) for n in range(side)]
-            in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
-            square = [start.load(side, in_rows) for start in starts]
-            for n, vector in enumerate(_transposed(square)):
-                with code.when(rows > n):
-                    (result + copy.result_row * n).store(vector, in_lanes)
+    # Along the longer side first, so that the operand which is not in cache is read as streams.
+    along_lanes = copy.lanes > copy.rows
+    with code.loop(0, copy.rows.at_most(copy.lanes), side) as outer:
+        with code.loop(0, copy.rows.at_least(copy.lanes), side) as inner:
+            row, lane = outer.where(along_lanes, inner), inner.where(along_lanes, outer)
+            source = copy.source + lane * copy.source_lane + row
+            result = copy.result + row * copy.result_row + lane
+            rows, lanes = copy.rows - row, copy.lanes - lane
+            whole = (rows >= side) & (lanes >= side)
+            with code.when(whole):
+                steps = [copy.source_lane] * (side - 1)
+                square = [start.load(side) for start in _every(source, steps)]
+                starts = _every(result, [copy.result_row] * (side - 1))
+                for start, vector in zip(starts, _transposed(square), strict=True):
+                    start.store(vector)
+            with code.when(~whole):
+                # Lanes beyond the edge repeat the last one, and are not stored.
+                steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
+                in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
+                square = [start.load(side, in_rows) for start in _every(source, steps)]
+                starts = _every(result, [copy.result_row] * (side - 1))
+                for n, (start, vector) in enumerate(zip(starts, _transposed(square), strict=True)):
+                    start.store(vector, in_lanes & (rows > n))
+
+
+def _every(start: Pointer[Float], steps: list[Int]) -> Iterator[Pointer[Float]]:
+    """`start`, and the address after each step, in one register. LLVM would spill one for each."""
+    yield start
+    for step in steps:
+        start = (start + step).in_register()
+        yield start
 
 
 def _transposed(square: list[Float]) -> list[Float]:

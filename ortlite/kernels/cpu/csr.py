@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.jit import address_of, generated
+from ortlite.codegen.jit import generated
 from ortlite.codegen.script import Argument, Call, Linear, Stage
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 
 TILE_VECTORS = 8  # accumulators across one output row

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortlite.codegen.jit import address_of
-from ortlite.codegen.script import Argument, Call, Stage
+from ortlite.codegen.script import Call, Stage
 from ortlite.codegen.target import current_target
-from ortlite.framework.arrays import Shape
+from ortlite.framework.arrays import Shape, address_of
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_call
-from ortlite.kernels.cpu.elementwise_kernel import Inner, Variation, elementwise_kernel
+from ortlite.kernels.cpu.elementwise_kernel import Form, Inner, Variation, elementwise_kernel
 from ortlite.kernels.cpu.expression import Expression
 from ortlite.kernels.cpu.formulas import REDUCTIONS
 from ortlite.kernels.cpu.operation import Operation
@@ -68,7 +67,8 @@ class Elementwise(Operation):
 
         tiling = _tiling(views[0].shape, None if axis < 0 else inner)
         tiles = [tiling.tile(view) for view in views]
-        call = self.call(tiles[0], tiles[1:], tiling.rows, tiling.lanes, inner, collapsed)
+        padded = binder.is_padded(tiles[0], tiling)
+        call = self.call(tiles[0], tiles[1:], tiling, inner, collapsed=collapsed, padded=padded)
         binder.stages.append(Stage(tiling.grid, [call]))
         return result
 
@@ -76,21 +76,21 @@ class Elementwise(Operation):
         self,
         result: Tile,
         operands: Sequence[Tile],
-        rows: Argument,
-        lanes: Argument,
+        tiling: Tiling,
         inner: Inner = "lanes",
+        *,
         collapsed: bool = False,
+        padded: bool = False,
     ) -> Call:
         """Compute one tile. The lanes of each operand must be adjacent, or all the same one."""
-        variations = tuple(
-            [Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands]
-        )
-        arguments = [rows, lanes, self._literals, result.address, result.row_stride]
+        variations = [
+            Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands
+        ]
+        form = Form(tuple(variations), inner, collapsed, padded)
+        arguments = [tiling.rows, tiling.lanes, self._literals, result.address, result.row_stride]
         for tile in operands:
             arguments += (tile.address, tile.row_stride)
-        return Call(
-            elementwise_kernel(self.expression.terms, variations, inner, collapsed), arguments
-        )
+        return Call(elementwise_kernel(self.expression.terms, form), arguments)
 
 
 def _tiling(shape: Shape, reduced: Inner | None) -> Tiling:
@@ -129,8 +129,11 @@ class Epilogue(NamedTuple):
         if self.operation is not None:
             operands = [tiling.tile(binder.along(view, -1)) for view in self.operands]
             written = result if result.lane_stride == 1 else sums
-            calls.append(self.operation.call(written, [sums, *operands], tiling.rows, tiling.lanes))
+            padded = binder.is_padded(written, tiling)
+            calls.append(self.operation.call(written, [sums, *operands], tiling, padded=padded))
             sums = written
         if sums != result:
-            calls.append(copy_call(sums, result, tiling.rows, tiling.lanes))
+            calls.append(
+                copy_call(sums, result, tiling.rows, tiling.lanes, binder.is_padded(result, tiling))
+            )
         return calls

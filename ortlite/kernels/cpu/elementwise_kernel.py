@@ -28,35 +28,37 @@ class Variation(NamedTuple):
     lanes: bool
 
 
+class Form(NamedTuple):
+    """What a kernel is compiled for, besides its terms."""
+
+    operands: tuple[Variation, ...]
+    inner: Inner
+    collapsed: bool  # The result has length 1 along the inner axis.
+    padded: bool  # Its rows have room for whole vectors. A masked store is slow with AVX2.
+
+
 class _Position(NamedTuple):
     row: Int
     lane: Int
-    mask: Mask | None
+    width: int
+    mask: Mask | None = None
 
 
 @generated
-def elementwise_kernel(
-    code: Code,
-    terms: tuple[Term, ...],
-    operands: tuple[Variation, ...],
-    inner: Inner,
-    collapsed: bool,
-) -> None:
+def elementwise_kernel(code: Code, terms: tuple[Term, ...], form: Form) -> None:
     """Takes rows, lanes, the literals, and an address and row stride for the result and operands.
 
-    A `collapsed` result has length 1 along the inner axis. The result may be an operand too.
+    The result may be an operand too.
     """
-    _Loops(code, terms, operands, inner).write(collapsed)
+    _Loops(code, terms, form).write()
 
 
 class _Loops:
-    def __init__(
-        self, code: Code, terms: tuple[Term, ...], operands: tuple[Variation, ...], inner: Inner
-    ) -> None:
-        self.code, self.terms, self.variations, self.inner = code, terms, operands, inner
+    def __init__(self, code: Code, terms: tuple[Term, ...], form: Form) -> None:
+        self.code, self.terms, self.form = code, terms, form
         self.rows, self.lanes, self.literals = code.integer(), code.integer(), code.floats()
         self.result = (code.floats(), code.integer())
-        self.operands = [(code.floats(), code.integer()) for _ in operands]
+        self.operands = [(code.floats(), code.integer()) for _ in form.operands]
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))
         self.literal_only: set[int] = set()
@@ -68,7 +70,7 @@ class _Loops:
             if name in REDUCTIONS:
                 self.level[index] += 1
             elif name == "operand":
-                if getattr(operands[number], inner):
+                if getattr(form.operands[number], form.inner):
                     self.moving.add(index)
             elif self.literal_only.issuperset(arguments):
                 self.literal_only.add(index)
@@ -76,38 +78,56 @@ class _Loops:
                 self.moving.add(index)
         self.saved = self._term_to_save()
 
-    def write(self, collapsed: bool) -> None:
-        zero = self.code.constant(0)
-        everywhere: _Known = {}
-        for index in sorted(self.literal_only):
-            self._compute(index, everywhere, _Position(zero, zero, None))
-        for start in self._walk(
-            "rows" if self.inner == "lanes" else "lanes", _Position(zero, zero, None)
-        ):
-            known = dict(everywhere)
+    def write(self) -> None:
+        for start, known in self._outer_loop():
             for level in range(self.level[self.root] + 1):
                 self._reduce(level, known, start)
                 for index in self.live:
                     if self.level[index] == level and index not in self.moving:
                         self._compute(index, known, start)
-            if collapsed and self.inner == "lanes":
-                self._at(self.result, start)[0] = known[self.root].lane(0)
-                continue
-            for here in [start] if collapsed else self._walk(self.inner, start):
-                values = self._restored(known, here, self.level[self.root] + 1)
-                self._at(self.result, here).store(self._compute(self.root, values, here), here.mask)
+            if not self.form.collapsed:
+                for here in self._inner_loop(start):
+                    values = self._restored(known, here, self.level[self.root] + 1)
+                    self._store(self._compute(self.root, values, here), here)
+            elif self.form.inner == "rows":
+                self._store(known[self.root], start)
+            else:
+                self._at(start)[0] = known[self.root].lane(0)
 
-    def _walk(self, axis: Inner, start: _Position) -> Iterator[_Position]:
-        if axis == "rows":
+    def _outer_loop(self) -> Iterator[tuple[_Position, _Known]]:
+        code, zero = self.code, self.code.constant(0)
+        if self.form.inner == "lanes":
+            known = self._literal_terms(code.lanes)
+            with code.loop(0, self.rows) as row:
+                yield _Position(row, zero, code.lanes), known
+            return
+        # With one vector at a time, each step of a reduction would wait for the one before.
+        wide = code.lanes * (code.target.registers // 8)
+        whole = self.lanes & -wide
+        with code.loop(0, whole, wide) as lane:
+            yield _Position(zero, lane, wide), self._literal_terms(wide)
+        with code.loop(whole, self.lanes, code.lanes) as lane:
+            mask = code.first_lanes(self.lanes - lane)
+            yield _Position(zero, lane, code.lanes, mask), self._literal_terms(code.lanes)
+
+    def _inner_loop(self, start: _Position) -> Iterator[_Position]:
+        if self.form.inner == "rows":
             with self.code.loop(0, self.rows) as row:
                 yield start._replace(row=row)
         else:
             for lane, mask in self.code.vectors(self.lanes):
-                yield _Position(start.row, lane, mask)
+                yield start._replace(lane=lane, mask=mask)
+
+    def _literal_terms(self, width: int) -> _Known:
+        known: _Known = {}
+        anywhere = _Position(self.code.constant(0), self.code.constant(0), width)
+        for index in sorted(self.literal_only):
+            self._compute(index, known, anywhere)
+        return known
 
     def _reduce(self, level: int, known: _Known, start: _Position) -> None:
         """Make the pass that gives the reductions of `level`."""
-        code = self.code
+        code, along_lanes = self.code, self.form.inner == "lanes"
         reductions = {
             index: REDUCTIONS[self.terms[index].name]
             for index in self.live
@@ -115,22 +135,22 @@ class _Loops:
         }
         if not reductions:
             return
-        totals = {i: code.variable(code.vector(each.start)) for i, each in reductions.items()}
-        for here in self._walk(self.inner, start):
+        totals = {
+            i: code.variable(code.vector(r.start, start.width)) for i, r in reductions.items()
+        }
+        for here in self._inner_loop(start):
             values = self._restored(known, here, level)
             for index, reduction in reductions.items():
                 value = self._compute(self.terms[index].arguments[0], values, here)
-                if self.inner == "lanes" and here.mask is not None:
+                if along_lanes and here.mask is not None:
                     value = value.where(here.mask, reduction.start)
                 totals[index].set(reduction.combine(totals[index].get(), value))
             if self.saved is not None and self.level[self.saved] + 1 == level:
-                self._at(self.result, here).store(values[self.saved], here.mask)
+                self._store(values[self.saved], here)
         for index, reduction in reductions.items():
-            total, distance = totals[index].get(), code.lanes // 2
-            while self.inner == "lanes" and distance:
-                swapped = total.shuffle(total, [lane ^ distance for lane in range(code.lanes)])
-                total, distance = reduction.combine(total, swapped), distance // 2
-            count = self.lanes if self.inner == "lanes" else self.rows
+            total = totals[index].get()
+            total = total.across(reduction.combine) if along_lanes else total
+            count = self.lanes if along_lanes else self.rows
             known[index] = total / count.to_float() if reduction.averages else total
 
     def _term_to_save(self) -> int | None:
@@ -151,7 +171,7 @@ class _Loops:
     def _restored(self, known: _Known, here: _Position, level: int) -> _Known:
         values = dict(known)
         if self.saved is not None and self.level[self.saved] + 1 < level:
-            values[self.saved] = self._at(self.result, here).load(self.code.lanes, here.mask)
+            values[self.saved] = self._at(here).load(here.width, here.mask)
         return values
 
     def _sources(
@@ -172,7 +192,7 @@ class _Loops:
         if index not in known:
             name, arguments, attributes, number = self.terms[index]
             if name == "literal":
-                known[index] = self.code.vector(self.literals[number])
+                known[index] = self.code.vector(self.literals[number], here.width)
             elif name == "operand":
                 known[index] = self._load(number, here)
             else:
@@ -183,10 +203,13 @@ class _Loops:
     def _load(self, number: int, here: _Position) -> Float:
         start, row_stride = self.operands[number]
         row = start + here.row * row_stride
-        if self.variations[number].lanes:
-            return (row + here.lane).load(self.code.lanes, here.mask)
-        return self.code.vector(row[0])
+        if self.form.operands[number].lanes:
+            return (row + here.lane).load(here.width, here.mask)
+        return self.code.vector(row[0], here.width)
 
-    @staticmethod
-    def _at(tile: tuple[Pointer[Float], Int], here: _Position) -> Pointer[Float]:
-        return tile[0] + here.row * tile[1] + here.lane
+    def _store(self, value: Float, here: _Position) -> None:
+        self._at(here).store(value, None if self.form.padded else here.mask)
+
+    def _at(self, here: _Position) -> Pointer[Float]:
+        start, row_stride = self.result
+        return start + here.row * row_stride + here.lane

@@ -14,13 +14,13 @@ from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.formulas import FORMULAS, POWERS, REDUCTIONS
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
-_SOFTMAXES = ("Softmax", "LogSoftmax")
 _REDUCERS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
+_STEPS = ("Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _FIRST_OPSET = 7  # before it, broadcasting was an attribute
 
 OPERATORS = frozenset(
     [name for name in FORMULAS if name[0].isupper()]
-    + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS]
+    + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, "Softmax", *_REDUCERS]
 )
 
 
@@ -74,20 +74,20 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def reduces(node: Node) -> bool:
-    return node.op_type in (*_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS)
+    return node.op_type in (*_NORMALIZATIONS, "Softmax", *_REDUCERS)
 
 
 def reduced_axis(node: Node, graph: Graph) -> int | None:
     """The one axis that a reducing node works along, from the end; None if there is no such."""
     attributes, shape = node.attributes, graph.type_of(node.inputs[0]).shape
-    flattens = node.op_type in _NORMALIZATIONS or (node.op_type in _SOFTMAXES and node.version < 13)
+    flattens = node.op_type in _NORMALIZATIONS or (node.op_type == "Softmax" and node.version < 13)
     if node.op_type in _REDUCERS:
         listed = graph.constants.get(node.inputs[-1]) if node.inputs[1:] else attributes.get("axes")
         if not isinstance(listed, list | np.ndarray) or np.shape(listed) != (1,):
             return None
         axis = int(listed[0]) if attributes.get("keepdims", 1) else None
     else:
-        axis = attributes.get("axis", 1 if flattens and node.op_type in _SOFTMAXES else -1)
+        axis = attributes.get("axis", 1 if flattens and node.op_type == "Softmax" else -1)
     if axis is None or shape is None or not -len(shape) <= axis < len(shape):
         return None
     axis = axis % len(shape) - len(shape)
@@ -100,15 +100,13 @@ def translate(
     """The expression for the last node's output, and the names of its operands, `first` first.
 
     A boolean operand is to be given as 0 and 1. If the result is only used in a `smooth` way, such
-    as by a Softmax, a last division may be a product with the reciprocal.
+    as by a Softmax, a division may be a product with the reciprocal.
     """
-    writer = _Writer(graph)
+    writer = _Writer(graph, smooth and not any(node.op_type in _STEPS for node in nodes))
     if first is not None:
         writer.value(first)
     for node in nodes:
         result = writer.terms_by_name[node.outputs[0]] = writer.node(node)
-    if smooth:
-        result = writer.relaxed(result)
     axes = (reduced_axis(node, graph) for node in nodes if reduces(node))
     literals = np.array(writer.literals, np.float32)
     expression = Expression(
@@ -118,8 +116,8 @@ def translate(
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, smooth: bool) -> None:
+        self.graph, self.smooth = graph, smooth
         self.terms: list[Term] = []
         self.terms_by_name: dict[str, int] = {}
         self.operands: list[str] = []
@@ -164,12 +162,13 @@ class _Writer:
                 return self._clip(node, x)
             case "Pow":
                 return self.add("power", x, exponent=_exponent(node, self.graph))
-            case "Div" if self.terms[others[0]].name == "Sqrt":  # never exact to begin with
+            case "Div" if self.smooth or self.terms[others[0]].name == "Sqrt":  # inexact anyway
                 return self.relaxed(self.add("Div", x, *others))
             case "Erf" | "Tanh" | "Sigmoid":
                 return self.add(node.op_type, self.relaxed(x))
-            case "Softmax" | "LogSoftmax":
-                return self._softmax(x, logarithm=node.op_type == "LogSoftmax")
+            case "Softmax":
+                weight = self.add("Exp", self.add("Sub", x, self.add("peak", x)))
+                return self.relaxed(self.add("Div", weight, self.add("ReduceSum", weight)))
             case "LayerNormalization" | "RMSNormalization":
                 return self._normalization(node, x, *others)
             case "ReduceL2":
@@ -188,14 +187,6 @@ class _Writer:
             elif attribute in node.attributes:
                 x = self.add(formula, x, self.literal(node.attributes[attribute]))
         return x
-
-    def _softmax(self, x: int, *, logarithm: bool) -> int:
-        shifted = self.add("Sub", x, self.add("peak", x))
-        weight = self.add("Exp", shifted)
-        total = self.add("ReduceSum", weight)
-        if logarithm:
-            return self.add("Sub", shifted, self.add("Log", total))
-        return self.relaxed(self.add("Div", weight, total))
 
     def _normalization(self, node: Node, x: int, scale: int, bias: int | None = None) -> int:
         if node.op_type == "LayerNormalization":

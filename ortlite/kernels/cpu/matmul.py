@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ortlite.framework.arrays import Shape
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
@@ -13,6 +15,7 @@ from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.multiply import (
     Product,
     add_product,
+    add_vector_product,
     copying_filler,
     packed_factor,
     product_tiling,
@@ -21,7 +24,8 @@ from ortlite.kernels.cpu.multiply import (
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
-from ortlite.sparse.host import from_linear_entries, linear_entries
+from ortlite.kernels.sparse.entries import transposed
+from ortlite.sparse.host import as_csr
 
 
 class WeightProduct(Product):
@@ -40,7 +44,9 @@ class WeightProduct(Product):
     def unpacked(self) -> dict[str, Constant]:
         matrix = self._weight.unpack()
         flipped = is_stored_transposed(self._on_left, self._gemm)
-        return {self._name: _transposed(matrix) if flipped else matrix}
+        if isinstance(matrix, SparseTensor):
+            return {self._name: as_csr(transposed(matrix) if flipped else matrix)}
+        return {self._name: np.ascontiguousarray(matrix.T if flipped else matrix)}
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
@@ -75,15 +81,17 @@ def multiply_along(
     if not leaves or not merges(result := binder.allocate(shape)):
         result = binder.allocate(shape, order, len(lanes))
     sums, features = regroup(result, groups), arranged(x)
+    operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
+    if sums.size == weight.rows:
+        features, sums, *operands = (v.matrix_transpose() for v in (features, sums, *operands))
+        add_vector_product(binder, weight, features, Epilogue(epilogue.operation, operands), sums)
+        return result
     tiling = product_tiling(sums.shape, weight, binder.threads)
     if tiling.height < weight.rows:  # Each task would transpose them again.
         features = binder.along(features, -1)
-    operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
-    factor, filler = (
-        packed_factor(weight, tiling),
-        copying_filler(tiling.tile(features, all_rows=True)),
-    )
-    add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), sums)
+    filler = copying_filler(tiling.tile(features, all_rows=True))
+    epilogue = Epilogue(epilogue.operation, operands)
+    add_product(binder, tiling, packed_factor(weight, tiling), filler, epilogue, sums)
     return result
 
 
@@ -141,17 +149,7 @@ def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue
     return result.matrix_transpose() if flipped else result
 
 
-def _gemm_operand(view: View, transposed: bool) -> View:
+def _gemm_operand(view: View, flipped: bool) -> View:
     if view.ndim != 2:
         raise UnbindableError
-    return view.matrix_transpose() if transposed else view
-
-
-def _transposed(matrix: Constant) -> Constant:
-    if not isinstance(matrix, SparseTensor):
-        return matrix.T
-    positions, values = linear_entries(matrix)
-    height, width = matrix.shape
-    flipped = positions % width * height + positions // width
-    order = flipped.argsort()
-    return from_linear_entries(flipped[order], values[order], (width, height))
+    return view.matrix_transpose() if flipped else view

@@ -5,6 +5,7 @@ A task's scratch holds the slice, then the sums.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.codegen.target import current_target
-from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Shape
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_kernel
@@ -93,9 +93,7 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
     """The tasks for a result of shape (*outer, rows, lanes)."""
     *outer, rows, lanes = shape
     width = panel_lanes(lanes)
-    panels = -(-lanes // width)
-    for length in outer:
-        panels *= length
+    panels = math.prod(outer) * -(-lanes // width)
     chunk = weight.chunk if weight else current_target().dense_rows
     most = _TASK_ROWS[weight.kind if weight else "dense"]
     if threads > 1:
@@ -119,6 +117,41 @@ def add_product(
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 
 
+def add_vector_product(
+    binder: Binder, weight: PackedWeight, features: View, epilogue: Epilogue, result: View
+) -> None:
+    """Add the stage for one token. The views have shape (1, depth) and (1, rows)."""
+    rows = product_tiling((weight.rows, 1), weight, binder.threads).height
+    tiling = Tiling(result.shape, 1, rows)
+    tile, tile_arguments = weight.tile(tiling.first_lane, one_token=True)
+    source = tiling.tile(features, all_lanes=True)
+    arguments = (weight.depth, weight.block, scratch_tile(0).address, SUMS.address, tiling.lanes)
+    calls = [
+        Call(
+            _multiply_vector(tile),
+            [*arguments, source.address, source.lane_stride, *tile_arguments],
+        )
+    ]
+    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
+    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(-(-rows // PANEL))))
+
+
+@generated
+def _multiply_vector(code: Code, tile: Kernel) -> None:
+    depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
+    rows, features, stride = code.integer(), code.floats(), code.integer()
+    tile_arguments = [code.integer() for _ in range(tile.argument_count - 6)]
+
+    slice_[block] = 0.0
+    with code.loop(0, rows, code.lanes) as row:
+        (sums + row).store(code.vector(0.0))
+    with code.loop(0, depth, block) as first:
+        count = (depth - first).at_most(block)
+        with code.loop(0, count) as feature:
+            slice_[feature] = features[(first + feature) * stride]
+        code.call(tile, first // block, count, slice_, sums, 1, rows, *tile_arguments)
+
+
 @generated
 def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
     depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
@@ -128,15 +161,13 @@ def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
 
     for lane in range(0, PANEL, code.lanes):
         (slice_ + block * PANEL + lane).store(code.vector(0.0))
-    number = code.variable(code.constant(0))
     with code.loop(0, depth, block) as first:
         count = (depth - first).at_most(block)
         if filler is None:
             slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
         else:
             code.call(filler, first, count, slice_, lanes, *filler_arguments)
-        code.call(tile, number.get(), count, slice_, sums, lanes, rows, *tile_arguments)
-        number.set(number.get() + 1)
+        code.call(tile, first // block, count, slice_, sums, lanes, rows, *tile_arguments)
 
 
 class _Fill:
@@ -162,7 +193,7 @@ def _fill_by_rows(code: Code) -> None:
 def _fill_by(code: Code, copy: Kernel) -> None:
     fill = _Fill(code)
     # Whatever was here before might be subnormal, which is slow to multiply.
-    last: Int = (fill.lanes - 1) & -code.lanes
+    last = (fill.lanes - 1) & -code.lanes
     with code.loop(0, fill.count) as row:
         (fill.slice + row * PANEL + last).store(code.vector(0.0))
     source = (fill.source, fill.row_stride, fill.lane_stride)

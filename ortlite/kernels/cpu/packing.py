@@ -10,23 +10,24 @@ from typing import Literal
 import numpy as np
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.jit import Kernel, address_of, generated
+from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.script import ABSOLUTE, Argument, Linear
 from ortlite.codegen.target import current_target
 from ortlite.codegen.team import current_team
 from ortlite.codegen.values import Int
 from ortlite.framework.allocator import HOST
-from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.copying import copy_stage
-from ortlite.kernels.cpu.tiles import dense_tile, sparse_tile
+from ortlite.kernels.cpu.tiles import GROUP, dense_tile, sparse_tile
 from ortlite.kernels.cpu.tiling import even_piece
+from ortlite.kernels.cpu.vector_tiles import dense_vector_tile, sparse_vector_tile
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.sparse.host import as_csr, densify
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
-_CHUNK = 192  # output rows that are sorted together, and the least that a task takes
+_CHUNK = 256  # output rows that are sorted together, and the least that a task takes
 
 # The sparse tile is the quicker one up to this share of non-zeros.
 BREAK_EVEN_DENSITY = 0.55
@@ -48,7 +49,7 @@ class PackedWeight(ABC):
         self.reason = ""
 
     @abstractmethod
-    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
+    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
         """The tile, and its own arguments for a task that starts at `first_row`."""
 
     @abstractmethod
@@ -108,11 +109,16 @@ class DenseWeight(PackedWeight):
             stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
         current_team().run_stages(*stages)
 
-    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
+    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
         row_bytes = ITEM * self.block
         strides = [row_bytes * stride for stride in first_row.strides]
         start = Linear(self._address + row_bytes * first_row.start, strides)
-        return dense_tile(), [start, self.rows * self.block, self.block, 1]
+        return dense_vector_tile() if one_token else dense_tile(), [
+            start,
+            self.rows * self.block,
+            self.block,
+            1,
+        ]
 
     def unpack(self) -> Array:
         return self._values.transpose(1, 0, 2).reshape(self.rows, -1)[:, : self.depth]
@@ -131,53 +137,58 @@ class SparseWeight(PackedWeight):
 
     def __init__(self, matrix: SparseTensor, transposed: bool, chunk: int, density: float) -> None:
         rows, depth = matrix.shape[::-1] if transposed else matrix.shape
-        together = self._together = current_target().sparse_rows
-        super().__init__(rows, depth, chunk or even_piece(rows, _CHUNK, together), density)
+        super().__init__(rows, depth, chunk or even_piece(rows, _CHUNK, GROUP), density)
         self._chunk_count = -(-rows // self.chunk)
-        places = -(-self.chunk // together) * together  # in a chunk, with empty rows to fill it
-        table = (self.block_count, self._chunk_count, places)
-
-        indptr, indices, values = (
-            part.numpy() for part in (matrix.indptr, matrix.indices, matrix.values)
-        )
-        row_places = np.arange(rows) // self.chunk * places + np.arange(rows) % self.chunk
+        places = -(-self.chunk // GROUP) * GROUP  # in a chunk, with empty rows to fill its groups
+        row_chunks, row_places = np.divmod(np.arange(rows), self.chunk)
         blocks, columns = np.divmod(np.arange(depth), self.block)
-        entries = (len(indptr) - 1, indptr, indices, row_places, blocks * math.prod(table[1:]))
-        variant = (indices.dtype, transposed)
-        counts = np.zeros(table, np.uint8)
+        entries = (
+            matrix.shape[0],
+            matrix.indptr.numpy(),
+            matrix.indices.numpy(),
+            row_chunks * places + row_places,
+            blocks * self._chunk_count * places,
+        )
+        variant = (matrix.indices.dtype, transposed)
+        counts = np.zeros((self.block_count * self._chunk_count, places), np.uint8)
         _count_entries(*variant)(*entries, counts)
 
-        order = np.argsort(~counts, axis=-1, kind="stable")
-        longest = np.take_along_axis(counts, order[..., ::together], axis=-1)
-        self._heads = np.dstack([longest.reshape(1, -1, 1), order.reshape(1, -1, together)]).astype(
-            np.uint8
-        )[0]
-        sizes = longest.astype(np.int64) * together
-        group_starts = np.cumsum(sizes).reshape(sizes.shape) - sizes
-        self._starts = group_starts[..., 0].copy()
-        cursors = np.empty(table, np.int64)
-        sorted_cursors = group_starts[..., None] + np.arange(together)
-        np.put_along_axis(cursors, order, sorted_cursors.reshape(table), axis=-1)
-
-        self._values, self._columns = (
-            _empty((int(sizes.sum()),), t) for t in (np.float32, np.uint8)
-        )
+        cursors, size = self._form_groups(counts)
+        self._values = _empty((size,), np.float32)
+        self._columns = _empty((size + 2 * GROUP,), np.uint8)  # The tile reads a step ahead.
         self._values.fill(0)
         self._columns.fill(self.block)
+        values = matrix.values.numpy()
         _place_entries(*variant)(*entries, cursors, columns, values, self._columns, self._values)
+
+        words = self._columns.view(np.uint32)
+        self._same_columns = bool(np.all(words == (words & 0xFF) * 0x01010101))
         arrays = (self._heads, self._starts, self._values, self._columns)
         self._addresses = [address_of(array) for array in arrays]
         self.nbytes = sum(array.nbytes for array in arrays)
 
-    def tile(self, first_row: Linear) -> tuple[Kernel, list[Argument]]:
-        return sparse_tile(), [first_row, self.chunk, self._chunk_count, *self._addresses]
+    def _form_groups(self, counts: Array) -> tuple[Array, int]:
+        """From each chunk's counts by row: where each row's entries start, and the total."""
+        order = np.argsort(~counts, axis=1, kind="stable")
+        longest = np.take_along_axis(counts, order[:, ::GROUP], axis=1)
+        self._heads = np.column_stack([longest.ravel(), order.reshape(-1, GROUP)]).astype(np.uint8)
+        sizes = longest.astype(np.int64) * GROUP
+        group_starts = np.cumsum(sizes).reshape(sizes.shape) - sizes
+        self._starts = group_starts[:, 0].copy()
+        cursors = np.empty(counts.shape, np.int64)
+        in_order = group_starts[..., None] + np.arange(GROUP)
+        np.put_along_axis(cursors, order, in_order.reshape(counts.shape), axis=1)
+        return cursors, int(sizes.sum())
+
+    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
+        kernel = sparse_vector_tile() if one_token else sparse_tile(self._same_columns)
+        return kernel, [first_row, self.chunk, self._chunk_count, *self._addresses]
 
     def unpack(self) -> SparseTensor:
         groups = np.repeat(np.arange(len(self._heads)), self._heads[:, 0])
-        block, chunk = np.divmod(
-            groups // (len(self._heads) // self._starts.size), self._chunk_count
-        )
-        columns = self._columns.reshape(-1, self._together)
+        groups_per_chunk = len(self._heads) // len(self._starts)
+        block, chunk = np.divmod(groups // groups_per_chunk, self._chunk_count)
+        columns = self._columns[: self._values.size].reshape(-1, GROUP)
         rows = (chunk * self.chunk)[:, None] + self._heads[groups, 1:]
         positions = rows * self.depth + (block * self.block)[:, None] + columns
         real = columns != self.block
@@ -218,7 +229,7 @@ def _place_entries(code: Code, index_type: np.dtype[np.integer], transposed: boo
     for entry, feature, place in entries:
         cursor = cursors[place]
         packed_columns[cursor], packed_values[cursor] = columns[feature], values[entry]
-        cursors[place] = cursor + code.target.sparse_rows
+        cursors[place] = cursor + GROUP
 
 
 def _empty(shape: Shape, dtype: type[np.generic]) -> Array:

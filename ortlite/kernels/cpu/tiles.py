@@ -8,6 +8,7 @@ Lanes are computed in whole vectors, so slices and sums are scratch memory, neve
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import PANEL
 
+GROUP = 4  # rows of a sparse weight that are packed together
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _LINE = 16  # floats in a cache line
-_PREFETCH_ENTRIES = 512
+_PREFETCH_ENTRIES = 256
 
 
-class _Task:
-    """The arguments that both tiles begin with."""
+class TileTask:
+    """The arguments that all tiles begin with."""
 
     def __init__(self, code: Code) -> None:
         self.block, self.depth = code.integer(), code.integer()  # the slice's number and rows
@@ -74,75 +76,120 @@ def widths(code: Code, lanes: Int, most: int) -> Iterator[int]:
         yield count * step // code.lanes
 
 
-@generated
-def sparse_tile(code: Code) -> None:
-    """Reads the arrays of a SparseWeight, from chunk `first_chunk` on."""
-    task, together = _Task(code), code.target.sparse_rows
-    first_row, chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
-    heads, starts = code.integers(np.uint8), code.integers()
-    all_values, all_columns = code.floats(), code.integers(np.uint8)
+class Group(NamedTuple):
+    """GROUP rows of one block. Their entries alternate, and each row has `count` of them."""
 
-    head_bytes = (chunk_rows + (together - 1)) // together * (together + 1)
-    first_chunk = task.block * chunk_count + first_row // chunk_rows
+    count: Int
+    chunk_start: Int  # counted from the task's first row
+    rows: Pointer[Int]  # within the chunk
+    values: Pointer[Float]
+    columns: Pointer[Int]
+
+    def columns_at(self, entry: Int | int) -> Int:
+        """GROUP columns as the bytes of one number, since loads are what limits the tiles."""
+        return (self.columns + entry).as_integers(np.uint32)[0]
+
+
+class SparseGroups:
+    """The arguments that describe a SparseWeight, and a loop over a task's groups."""
+
+    def __init__(self, code: Code, task: TileTask) -> None:
+        self._code, self._task = code, task
+        first_row, self._chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
+        self._heads, self._starts = code.integers(np.uint8), code.integers()
+        self._values, self._columns = code.floats(), code.integers(np.uint8)
+        self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
+
+    def __iter__(self) -> Iterator[Group]:
+        """Empty groups come only in the first block, which must write every sum."""
+        code, task = self._code, self._task
+        head_bytes = (self._chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
+        start = self._starts[self._first_chunk]
+        heads = code.variable(self._heads + self._first_chunk * head_bytes)
+        values, columns = code.variable(self._values + start), code.variable(self._columns + start)
+        with code.loop(0, task.rows, self._chunk_rows) as chunk_start:
+            with code.loop(0, head_bytes, GROUP + 1):
+                head = heads.get()
+                group = Group(head[0], chunk_start, head + 1, values.get(), columns.get())
+                heads.set(head + (GROUP + 1))
+                values.set(group.values + group.count * GROUP)
+                columns.set(group.columns + group.count * GROUP)
+                with code.when((group.count > 0) | task.block.equals(0)):
+                    for line in range(3):
+                        (group.values + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
+                    (group.columns + _PREFETCH_ENTRIES).prefetch()
+                    yield group
+
+
+@generated
+def sparse_tile(code: Code, same_columns: bool) -> None:
+    """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
+    task = TileTask(code)
+    groups = SparseGroups(code, task)
     for vectors in widths(code, task.lanes, PANEL // code.lanes):
-        chunk = code.variable(first_chunk)
-        with code.loop(0, task.rows, chunk_rows) as row:
-            sums, first_head = task.sums + row * PANEL, heads + chunk.get() * head_bytes
-            values = code.variable(all_values + starts[chunk.get()])
-            columns = code.variable(all_columns + starts[chunk.get()])
-            with code.loop(0, head_bytes, together + 1) as offset:
-                head = first_head + offset
-                with code.when((head[0] > 0) | task.block.equals(0)):
-                    registers = _Registers(code, together, vectors)
-                    _add_entries(code, registers, task.slice, head[0], values, columns)
-                    registers.store(
-                        [sums + head[1 + n] * PANEL for n in range(together)], task.block
-                    )
-            chunk.set(chunk.get() + 1)
+        together = GROUP  # as many rows as have room for their sums in registers
+        while together > 1 and together * vectors > code.target.registers - 4:
+            together //= 2
+        for group in groups:
+            with code.loop(0, GROUP, together) as first:
+                registers = _Registers(code, together, vectors)
+                _add_entries(code, registers, task.slice, group, first, together, same_columns)
+                rows = [group.chunk_start + group.rows[first + n] for n in range(together)]
+                registers.store([task.sums + row * PANEL for row in rows], task.block)
 
 
 def _add_entries(
     code: Code,
     registers: _Registers,
-    features: Pointer[Float],
-    count: Int,
-    values: Variable[Pointer[Float]],
-    columns: Variable[Pointer[Int]],
+    slice_: Pointer[Float],
+    group: Group,
+    first: Int,
+    together: int,
+    same_columns: bool,
 ) -> None:
-    """Take `count` entries for each of the rows that advance together."""
-    together = code.target.sparse_rows
-    for line in range(max(together - 1, 1)):
-        (values.get() + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
-    (columns.get() + _PREFETCH_ENTRIES).prefetch()
-    with code.loop(0, count):
-        # Loads are what limits this loop, so the rows' columns come in one.
-        word = columns.get().as_integers(f"u{together}")[0]
+    """Addresses are worked out a step ahead, so that the loads never wait for them."""
+
+    def addresses(entry: Int) -> list[Pointer[Float]]:
+        word = group.columns_at(entry)
+        columns = [(word >> (8 * n)) & 0xFF for n in range(1 if same_columns else together)]
+        return [(slice_ + column * PANEL).in_register() for column in columns]
+
+    upcoming = [code.variable(address) for address in addresses(first)]
+    with code.loop(first, group.count * GROUP, GROUP) as entry:
         for row in range(together):
-            feature = features + ((word >> (8 * row)) & 0xFF) * PANEL
-            registers.add(row, values.get()[row], registers.load(feature.in_register()))
-        values.set(values.get() + together)
-        columns.set(columns.get() + together)
+            if row < len(upcoming):
+                features = registers.load(upcoming[row].get())
+            registers.add(row, group.values[entry + row], features)
+        for variable, address in zip(upcoming, addresses(entry + GROUP), strict=True):
+            variable.set(address)
 
 
 @generated
 def dense_tile(code: Code) -> None:
     """Reads weights of any strides: from block to block, from row to row, and within a row."""
-    task, together, widest = _Task(code), code.target.dense_rows, code.target.dense_vectors
+    task, together, widest = TileTask(code), code.target.dense_rows, code.target.dense_vectors
     weights, block_stride = code.floats(), code.integer()
     row_stride, depth_stride = code.integer(), code.integer()
+    # Packed weights are one stream. In a transposed matrix, the next rows are in the next line.
+    is_stream = depth_stride.equals(1)
+    lead = (row_stride * (2 * together)).where(is_stream, _LINE)
+    lead_step = code.constant(together).where(is_stream, depth_stride)
 
     weights += task.block * block_stride
     with code.loop(0, task.rows, together) as first:
         # Rows past the last repeat it, and go to the spare rows of the sums.
         rows = [weights + (first + n).at_most(task.rows - 1) * row_stride for n in range(together)]
-        upcoming = weights + (first + 2 * together) * row_stride
+        rows = [row.in_register() for row in rows]
         with code.loop(0, task.lanes, widest * code.lanes) as lane:
             for vectors in widths(code, task.lanes - lane, widest):
                 registers = _Registers(code, together, vectors)
-                with code.loop(0, task.depth) as step:
-                    (upcoming + step * together).prefetch()
-                    features = registers.load(task.slice + lane + step * PANEL)
+                offset, upcoming = code.variable(code.constant(0)), code.variable(rows[0] + lead)
+                with code.loop(0, task.depth * PANEL, PANEL) as feature:
+                    upcoming.get().prefetch()
+                    features = registers.load(task.slice + lane + feature)
                     for n, row in enumerate(rows):
-                        registers.add(n, row[step * depth_stride], features)
+                        registers.add(n, row[offset.get()], features)
+                    offset.set((offset.get() + depth_stride).in_register())
+                    upcoming.set(upcoming.get() + lead_step)
                 sums = task.sums + first * PANEL + lane
                 registers.store([sums + n * PANEL for n in range(together)], task.block)

@@ -37,7 +37,7 @@ class Tiling:
     def __init__(self, shape: Shape, rows: int, lanes: int, *, rows_fastest: bool = False) -> None:
         *outer, row_count, lane_count = shape
         self.height, self.width = rows, lanes
-        self._rows_fastest = rows_fastest
+        self.lane_count, self._rows_fastest = lane_count, rows_fastest
         self.grid = (*outer, *self._in_grid_order(-(-row_count // rows), -(-lane_count // lanes)))
         self._row_axis, self._lane_axis = self._in_grid_order(len(outer), len(outer) + 1)
         self.rows: Argument = _extent(row_count, rows, self._row_axis)

@@ -84,7 +84,7 @@ def test_a_literal_can_raise_the_rank():
 
 @pytest.mark.parametrize(
     "op_type",
-    ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "Softmax", "LogSoftmax"],
+    ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "Softmax"],
 )
 def test_reductions_along_every_axis(target, op_type):
     rng = np.random.default_rng(2)

@@ -141,3 +141,15 @@ def test_infinity_meets_only_the_weights_that_are_there(target):
     expected = np.array([[np.inf, 5, 3, 0, 0, 0, 0, 0]], np.float32)
     assert_same(ortlite.InferenceSession(model).run(None, {"x": x})[0], expected)
     assert check_twin(model, {"x": x}, sparse_kernels="off")[0].kind == "dense"
+
+
+@pytest.mark.parametrize("stray", [0, 1], ids=["blocks", "one entry outside them"])
+def test_block_pruned_weights(target, stray):
+    rng = np.random.default_rng(9)
+    kept = np.repeat(rng.random((150, 70)) < 0.15, 4, axis=1)
+    kept.flat[np.flatnonzero(~kept)[:stray]] = True
+    weight = kept * rng.integers(1, 9, kept.shape).astype(np.float32)
+    feeds = [{"x": whole_numbers(rng, (n, 150))} for n in TOKENS]
+    check_twin(
+        make_model([node("MatMul", "x w")], any_shape(feeds[0]), weights={"w": weight}), *feeds
+    )
