@@ -55,7 +55,7 @@ class Value:
         return type(self)(self.builder, raw)
 
     def in_register(self) -> Self:
-        """This scalar or address, as it is. LLVM would repeat its arithmetic in each of its uses."""
+        """This scalar or address, as it is. LLVM would repeat its arithmetic at each use."""
         identity = ir.FunctionType(self.raw.type, [self.raw.type])
         return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=False))
 

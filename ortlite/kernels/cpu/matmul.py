@@ -27,6 +27,9 @@ from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, m
 from ortlite.kernels.sparse.entries import transposed
 from ortlite.sparse.host import as_csr
 
+_SHARED_LANES = 4 * PANEL
+_OWN_LANES = 40
+
 
 class WeightProduct(Product):
     """The product of one input and a packed weight, which may be on either side."""
@@ -66,9 +69,7 @@ def multiply_along(
     if not epilogue.fits(shape):
         return epilogue.after(binder, multiply_along(binder, weight, x, axis, Epilogue(), False))
     tokens = [other for other in x.memory_order() if other != axis]
-    *outer, lanes = merge_axes([x], tokens) or [[]]
-    if outer and math.prod([x.shape[other] for other in lanes]) < PANEL:
-        outer, lanes = [], [other for other in tokens if x.shape[other] > 1]
+    *outer, lanes = _token_groups(x, axis, tokens)
     order = [*[other for other in tokens if other not in lanes], axis, *lanes]
     groups = [*outer, [axis], lanes]
 
@@ -93,6 +94,22 @@ def multiply_along(
     epilogue = Epilogue(epilogue.operation, operands)
     add_product(binder, tiling, packed_factor(weight, tiling), filler, epilogue, sums)
     return result
+
+
+def _token_groups(x: View, axis: int, tokens: list[int]) -> list[list[int]]:
+    """The token axes as `merge_axes` groups them; the last group will lie along the lanes.
+
+    Sequences share panels, except in a large batch of ones that are long enough to fill their own.
+    There each is a piece of memory to itself: with one row for the whole batch, every feature would
+    be on another page.
+    """
+    tokens = [other for other in tokens if x.shape[other] > 1]
+    groups = merge_axes([x], tokens) or [[]]
+    is_large = x.size // x.shape[axis] > _SHARED_LANES
+    if is_large and len(groups) == 1 and len(tokens) > 1 and x.strides[axis] == 1:
+        groups = [tokens[:1], tokens[1:]]  # This product is the one that sets the layout.
+    lanes = math.prod([x.shape[other] for other in groups[-1]])
+    return groups if lanes >= (_OWN_LANES if is_large else PANEL) else [tokens]
 
 
 class DynamicProduct(Product):
