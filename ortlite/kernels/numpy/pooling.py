@@ -37,8 +37,9 @@ def max_pool(
     places = np.arange(plane).reshape(x.shape[2:], order="F" if storage_order else "C")
     indices = np.full(y.shape, -1, np.int64)
     for _, outputs, inputs in overlaps(axes):
-        found, candidates = indices[..., *outputs], x[..., *inputs]
-        is_maximum = (candidates == y[..., *outputs]) | (candidates != candidates)
+        block: tuple[slice, ...] = (slice(None), slice(None), *outputs)
+        found, candidates = indices[block], x[..., *inputs]
+        is_maximum = (candidates == y[block]) | np.isnan(candidates)
         np.copyto(found, places[inputs], where=is_maximum & (found < 0))
     starts = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(axes)) * plane
     return y, indices + starts
