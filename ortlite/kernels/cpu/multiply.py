@@ -24,9 +24,9 @@ from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling, even_piece, scratch_
 from ortlite.kernels.cpu.views import ITEM, View
 
 SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
-SUMS = scratch_tile(SLICE_ROWS)
+_SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
 
-_TASK_ROWS = {"sparse": 768, "dense": 192}  # The sums, and dense weights, stay in the second level.
+_TASK_ROWS = {"sparse": 768, "dense": 384}  # Their sums stay in the second cache level.
 _TASKS_PER_THREAD = 2
 
 
@@ -58,6 +58,7 @@ class Filler(NamedTuple):
 
     kernel: Kernel | None
     arguments: Sequence[Argument]
+    features: Tile | None = None  # if it reads one row for each, to be fetched ahead
 
 
 def packed_factor(weight: PackedWeight, tiling: Tiling) -> Factor:
@@ -72,16 +73,30 @@ def strided_factor(rows: Tile, depth: int) -> Factor:
 
 def copying_filler(features: Tile) -> Filler:
     kernel = _fill_by_rows() if features.lane_stride == 1 else _fill_by(copy_kernel(features))
-    return Filler(kernel, features)
+    return Filler(kernel, features, features)
 
 
 def multiply_call(
-    factor: Factor, filler: Filler, sums: Tile, rows: Argument, lanes: Argument
+    factor: Factor,
+    filler: Filler,
+    sums: Tile,
+    rows: Argument,
+    lanes: Argument,
+    destination: Tile | None = None,
 ) -> Call:
-    common = (factor.depth, factor.block, scratch_tile(0).address, sums.address, lanes, rows)
-    return Call(
-        _multiply(factor.tile, filler.kernel), [*common, *factor.arguments, *filler.arguments]
-    )
+    """`destination` is where the sums will go. It is only fetched ahead."""
+    arguments: list[Argument] = [
+        factor.depth,
+        factor.block,
+        _SLICE.address,
+        sums.address,
+        lanes,
+        rows,
+    ]
+    for tile in (filler.features, destination):
+        arguments += tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
+    arguments += (*factor.arguments, *filler.arguments)
+    return Call(_multiply(factor.tile, filler.kernel), arguments)
 
 
 def panel_lanes(lanes: int) -> int:
@@ -112,8 +127,9 @@ def add_product(
     binder: Binder, tiling: Tiling, factor: Factor, filler: Filler, epilogue: Epilogue, result: View
 ) -> None:
     """Add the stage for `result`, which has the shape that `tiling` cuts, as the epilogue does."""
-    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes)]
-    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
+    written = tiling.tile(result)
+    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, written)]
+    calls += epilogue.calls(binder, tiling, SUMS, written)
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 
 
@@ -125,7 +141,7 @@ def add_vector_product(
     tiling = Tiling(result.shape, 1, rows)
     tile, tile_arguments = weight.tile(tiling.first_lane, one_token=True)
     source = tiling.tile(features, all_lanes=True)
-    arguments = (weight.depth, weight.block, scratch_tile(0).address, SUMS.address, tiling.lanes)
+    arguments = (weight.depth, weight.block, _SLICE.address, SUMS.address, tiling.lanes)
     calls = [
         Call(
             _multiply_vector(tile),
@@ -156,18 +172,25 @@ def _multiply_vector(code: Code, tile: Kernel) -> None:
 def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
     depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
     lanes, rows = code.integer(), code.integer()
-    tile_arguments = [code.integer() for _ in range(tile.argument_count - 6)]
+    features, feature_stride = code.floats(), code.integer()
+    destination, result_stride = code.floats(), code.integer()
+    tile_arguments = [code.integer() for _ in range(tile.argument_count - 12)]
     filler_arguments = [code.integer() for _ in range(filler.argument_count - 4 if filler else 1)]
 
     for lane in range(0, PANEL, code.lanes):
         (slice_ + block * PANEL + lane).store(code.vector(0.0))
+    share = ((rows * block + depth - 1) // depth).where(destination.address() > 0, 0)
     with code.loop(0, depth, block) as first:
-        count = (depth - first).at_most(block)
+        number, count = first // block, (depth - first).at_most(block)
         if filler is None:
             slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
         else:
             code.call(filler, first, count, slice_, lanes, *filler_arguments)
-        code.call(tile, first // block, count, slice_, sums, lanes, rows, *tile_arguments)
+        next_count = (depth - first - block).at_most(block).where(features.address() > 0, 0)
+        next_slice = (features + (first + block) * feature_stride, feature_stride, next_count)
+        results = (destination + number * share * result_stride, result_stride, share)
+        task = (number, count, slice_, sums, lanes, rows)
+        code.call(tile, *task, *next_slice, *results, *tile_arguments)
 
 
 class _Fill:

@@ -33,6 +33,26 @@ class TileTask:
         self.rows = code.integer()
 
 
+class _Lookahead:
+    """The arguments for two sets of rows that will be needed soon: the next slice, and results.
+
+    Asking for a row now and then hides their cache and TLB misses behind the arithmetic.
+    """
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._streams = [(code.floats(), code.integer(), code.integer()) for _ in range(2)]
+        self._row = code.variable(code.constant(0))
+
+    def fetch_row(self) -> None:
+        row = self._row.get()
+        for start, stride, count in self._streams:
+            with self._code.when(row < count):
+                for lane in range(0, PANEL, _LINE):
+                    (start + row * stride + lane).prefetch(level=2)
+        self._row.set(row + 1)
+
+
 class _Registers:
     """Running sums for some rows, each `vectors` wide."""
 
@@ -124,13 +144,15 @@ class SparseGroups:
 @generated
 def sparse_tile(code: Code, same_columns: bool) -> None:
     """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
-    task = TileTask(code)
+    task, lookahead = TileTask(code), _Lookahead(code)
     groups = SparseGroups(code, task)
     for vectors in widths(code, task.lanes, PANEL // code.lanes):
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
             together //= 2
         for group in groups:
+            if 2 * vectors * code.lanes > PANEL:  # A narrower panel's input is small.
+                lookahead.fetch_row()
             with code.loop(0, GROUP, together) as first:
                 registers = _Registers(code, together, vectors)
                 _add_entries(code, registers, task.slice, group, first, together, same_columns)
@@ -167,7 +189,8 @@ def _add_entries(
 @generated
 def dense_tile(code: Code) -> None:
     """Reads weights of any strides: from block to block, from row to row, and within a row."""
-    task, together, widest = TileTask(code), code.target.dense_rows, code.target.dense_vectors
+    task, lookahead = TileTask(code), _Lookahead(code)
+    together, widest = code.target.dense_rows, code.target.dense_vectors
     weights, block_stride = code.floats(), code.integer()
     row_stride, depth_stride = code.integer(), code.integer()
     # Packed weights are one stream. In a transposed matrix, the next rows are in the next line.
@@ -177,6 +200,8 @@ def dense_tile(code: Code) -> None:
 
     weights += task.block * block_stride
     with code.loop(0, task.rows, together) as first:
+        with code.loop(0, together // 2):
+            lookahead.fetch_row()
         # Rows past the last repeat it, and go to the spare rows of the sums.
         rows = [weights + (first + n).at_most(task.rows - 1) * row_stride for n in range(together)]
         rows = [row.in_register() for row in rows]
