@@ -9,7 +9,7 @@ import onnx
 
 
 class UnavailableError(Exception):
-    """A model cannot be had here: there is no network, or no exporter is installed."""
+    """This machine lacks what a case needs, such as a network or an exporter."""
 
 
 def cache_folder() -> Path:

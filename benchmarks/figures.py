@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.cache import UnavailableError
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.comparison import compare
-from ortlite.tools.bench.engines import Feeds
+from ortlite.tools.bench.engines import EngineProcess, Feeds, Memory
 from ortlite.tools.bench.timing import time_functions
 
 
@@ -65,6 +66,12 @@ def beside_function(
     timing, peer_timing = time_functions(ours, theirs)
     note = _times(timing.seconds, peer_timing.seconds)
     return Figure(timing.speedup, f"× {peer}", at_least, note=note, error=error)
+
+
+def memory_of(process: EngineProcess) -> Memory:
+    if (memory := process.memory()) is None:
+        raise UnavailableError("a process's memory is measured on Linux only")
+    return memory
 
 
 def _times(ours: float, theirs: float) -> str:

@@ -4,7 +4,7 @@ import statistics
 from functools import partial
 
 from benchmarks.cache import cached
-from benchmarks.figures import Figure
+from benchmarks.figures import Figure, memory_of
 from benchmarks.synthetic import BERT_WEIGHT_SHAPES, huge_product, product, product_feeds
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.comparison import compare
@@ -31,7 +31,7 @@ def huge_weight_memory() -> Figure:
     model, weight = huge_product(100_000, 1_000_000)
     feeds = product_feeds(16, 100_000)
     with EngineProcess(ORTLITE, model, [feeds], threads=1) as process:
-        peak = process.memory().peak
+        peak = memory_of(process).peak
         error = relative_error(process.outputs(), [[feeds["x"] @ weight]])
     return Figure(peak / 1e6, "MB", at_most=500, note="peak of the process", error=error)
 

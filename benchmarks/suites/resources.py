@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import ortlite
-from benchmarks.figures import Figure
+from benchmarks.figures import Figure, memory_of
 from benchmarks.models import bert, minilm, token_feeds
 from ortlite.allocators import get_allocator
 from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, EngineProcess
@@ -32,7 +32,7 @@ def first_result(sparse: bool) -> Figure:
 def resident_memory() -> Figure:
     def megabytes(engine) -> float:
         with EngineProcess(engine, bert(0.9, sparse=True), [token_feeds(1, 128)], 1) as process:
-            return process.memory().resident / 1e6
+            return memory_of(process).resident / 1e6
 
     ours, theirs = megabytes(ORTLITE), megabytes(ONNX_RUNTIME)
     return Figure(
@@ -55,9 +55,9 @@ def memory_drift() -> Figure:
     feeds = [token_feeds(*shape) for shape in shapes]
     with EngineProcess(ORTLITE, minilm(0.9), feeds[:1], threads=0) as process:
         process.run(feeds[:500])
-        early = process.memory().resident / 1e6
+        early = memory_of(process).resident / 1e6
         process.run(feeds[500:])
-        late = process.memory().resident / 1e6
+        late = memory_of(process).resident / 1e6
     return Figure(late / early, "×", at_most=1.05, note=f"{early:.0f} MB, then {late:.0f} MB")
 
 

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import ortlite
 from benchmarks.cache import cached
-from benchmarks.figures import Figure, beside_function
+from benchmarks.figures import Figure, beside_function, memory_of
 from ortlite.tools.bench.engines import ORTLITE, EngineProcess
 
 NODES, EDGES, FEATURES = 100_000, 1_000_000, 64
@@ -57,7 +57,7 @@ def text_classifier_memory() -> Figure:
 
 def _peak_memory(model, feeds, at_most: float) -> Figure:
     with EngineProcess(ORTLITE, model, [feeds], threads=1) as process:
-        return Figure(process.memory().peak / 1e6, "MB", at_most=at_most, note="process peak")
+        return Figure(memory_of(process).peak / 1e6, "MB", at_most=at_most, note="process peak")
 
 
 def _product_model(inputs):
