@@ -80,7 +80,8 @@ class RegionBinder:
         for name in computed:
             check_allocation(values[name].shape, np.float32, f"value {name!r}")
         binding = binder.finish([values[name] for name in computed])
-        kept_bytes += binding.script.nbytes + sum(value.nbytes for value in known.values())
+        kept_bytes += binding.script.nbytes + binder.table_bytes
+        kept_bytes += sum(value.nbytes for value in known.values())
         return BoundRegion(binding, computed, known, stage_ends, kept_bytes)
 
     def _bind_node(self, node: Node, binder: Binder, operands: list[Any]) -> Any:

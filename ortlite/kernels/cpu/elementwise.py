@@ -54,6 +54,7 @@ class Elementwise(Operation):
         kept = (*shape[:axis], 1, *shape[axis + 1 :]) if collapsed else shape
         result = binder.allocate_like(model, kept)
 
+        binder.may_overwrite(operands, result)
         order = model.memory_order()
         if shape:
             operands = [binder.along(view, order[-1]) for view in operands]

@@ -92,6 +92,7 @@ def multiply_along(
         features = binder.along(features, -1)
     filler = copying_filler(tiling.tile(features, all_rows=True))
     epilogue = Epilogue(epilogue.operation, operands)
+    binder.may_overwrite(operands, sums)
     add_product(binder, tiling, packed_factor(weight, tiling), filler, epilogue, sums)
     return result
 
