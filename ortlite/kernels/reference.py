@@ -37,7 +37,6 @@ REFERENCE_OPERATORS: dict[str, dict[str, int]] = {
         "NegativeLogLikelihoodLoss": 12,
         "Pack": 29,
         "RegexFullMatch": 20,
-        "STFT": 17,
         "SoftmaxCrossEntropyLoss": 12,
         "StringConcat": 20,
         "TfIdfVectorizer": 9,
@@ -66,6 +65,8 @@ _SIZE_INPUTS = {
     "HannWindow": slice(0, 1),
     "MelWeightMatrix": slice(0, 2),
 }
+
+_MOST_SKIPS = 4096  # the evaluator tries every skip, however short the input
 
 # The evaluator checks little, so a bad node or operand can surface as any of these.
 _REFUSALS = (
@@ -119,7 +120,7 @@ def reference_kernel(node: Node) -> Callable[..., tuple[Any, ...]]:
 
 
 def _known_gap(node: Node) -> str | None:
-    """Attributes with which the evaluator would give a wrong result, and the way round them."""
+    """Attributes with which the evaluator gives a wrong result or none, and the way round them."""
     get = node.attributes.get
     if node.op_type == "SVMClassifier" and len(get("prob_a", ())) > 1:
         return "probabilities for more than two classes; fit the classifier without them"
@@ -127,6 +128,8 @@ def _known_gap(node: Node) -> str | None:
         get("post_transform") or get("aggregate_function", 1) > 1
     ):
         return "a post_transform, or a minimum or maximum of trees; export for ai.onnx.ml opset 3"
+    if node.op_type == "TfIdfVectorizer" and get("max_skip_count", 0) > _MOST_SKIPS:
+        return f"a max_skip_count over {_MOST_SKIPS}; lower it to the longest input's length"
     return None
 
 

@@ -30,8 +30,6 @@ def signals():
         yield case("DFT", floats(2, 6, 5, parts), since=20, **options)
         yield case("DFT", floats(2, 6, 5, parts), ints(8), axis=2, until=19, **options)
         yield case("DFT", floats(2, 6, 5, parts), ints(4), ints(1), since=20, **options)
-    yield case("STFT", floats(2, 40, 1), ints(6), floats(16), ints(16), tolerance=1e-4)
-    yield case("STFT", floats(2, 40, 1), ints(8), None, ints(16), onesided=0, tolerance=1e-4)
     yield case("MelWeightMatrix", ints(6), ints(64), ints(8000), f32(100), f32(3800))
 
 
