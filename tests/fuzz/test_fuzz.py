@@ -7,6 +7,7 @@ import pytest
 import ortlite
 from tests.fuzz.cases import judge, write_model
 from tests.fuzz.seeds import own_seeds
+from tests.support.models import parse_model
 
 SEEDS = own_seeds()
 
@@ -39,3 +40,13 @@ def test_an_internal_error_is_a_finding_even_when_wrapped(error):
         raise error
 
     assert judge(case).startswith("finding")
+
+
+def test_an_endless_skip_count_is_refused():
+    model = parse_model(
+        """g (int64[4] x) => (y) {
+            y = TfIdfVectorizer<max_skip_count=9000000000000, min_gram_length=1, max_gram_length=2,
+                mode="TF", ngram_counts=[0], ngram_indexes=[0], pool_int64s=[2]>(x) }"""
+    )
+    with pytest.raises(ortlite.Error, match="max_skip_count over 4096"):
+        ortlite.InferenceSession(model)
