@@ -1,9 +1,12 @@
 """Convolutional graphs, in sessions, against the same graphs as written."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import ortlite
+from ortlite.runtime.workspace import Workspaces
 from tests.support.models import assert_same, make_model, node, sparse_initializer, sparse_proto
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers
 
@@ -157,3 +160,23 @@ def test_an_empty_batch_and_a_bad_input_reach_the_numpy_twin(op_type):
     assert kernels(check_twin(model, empty, FEEDS[0], falls_back=True)) == [op_type]
     with pytest.raises(ortlite.Error, match=r"'first'.* 4 channels"):
         ortlite.InferenceSession(model).run(None, {"x": np.zeros((1, 4, 5, 5), np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "buffers"),
+    [
+        ([conv("x w", "c"), node("Add", "c a", "s")], 1),
+        ([conv("x one", "c"), node("Add", "c a", "s")], 1),
+        ([node("Conv", "a each", "s", group=6, **SAME)], 1),
+        ([conv("x one", "c"), node("Concat", "a c", "s", axis=1)], 2),
+        ([conv("a w", "s")], 2),
+    ],
+    ids=["residual", "residual of 1x1", "depthwise", "concat", "plain"],
+)
+def test_results_share_memory_with_what_they_replace(nodes, buffers):
+    feeds = {"x": whole_numbers(RANDOM, (1, 6, 12, 12))}
+    nodes = [conv("x w b", "a"), *nodes, node("MaxPool", "s", kernel_shape=[2, 2])]
+    session = ortlite.InferenceSession(make_model(nodes, feeds, weights=WEIGHTS))
+    with mock.patch.object(Workspaces, "run", autospec=True, side_effect=Workspaces.run) as spy:
+        session.run(None, feeds)
+    assert spy.call_args.args[1].workspace_bytes == buffers * feeds["x"].nbytes

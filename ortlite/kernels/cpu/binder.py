@@ -221,11 +221,11 @@ class Binder:
         return offsets, total
 
     def _can_replace(self, old: int, new: int, stage: Stage) -> bool:
-        """Not if the stage reaches either buffer in a second way."""
+        """Not if the stage reads the old buffer in a second way."""
         words = (word for call in stage.calls for word in call.arguments)
         slots = [word.slot for word in words if isinstance(word, Linear)]
         fits = self._buffer_bytes[new] <= self._buffer_bytes[old]
-        return fits and slots.count(old) == slots.count(new) == 1
+        return fits and slots.count(old) == 1
 
 
 def pitch(lanes: int) -> int:

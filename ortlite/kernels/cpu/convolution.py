@@ -61,9 +61,7 @@ class Convolution(SpatialOperation):
         x, *others = inputs
         if self._is_pointwise(x.shape):  # a plain product, which takes any layout as it is
             epilogue = Epilogue(self.epilogue, others)
-            result = multiply_along(binder, self._weight, x, 1, epilogue, leaves)
-            binder.may_overwrite(others, result)
-            return result
+            return multiply_along(binder, self._weight, x, 1, epilogue, leaves)
         return super().bind(binder, inputs, leaves=leaves)
 
     def _is_pointwise(self, x: Shape) -> bool:

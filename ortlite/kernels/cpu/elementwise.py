@@ -17,6 +17,8 @@ from ortlite.kernels.cpu.operation import Operation
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
 
+_SHORT_ROW = 3 * PANEL  # Results with rows up to this long tend to be in the cache already.
+
 
 class Elementwise(Operation):
     """The result keeps the layout of the largest operand."""
@@ -87,7 +89,8 @@ class Elementwise(Operation):
         variations = [
             Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands
         ]
-        form = Form(tuple(variations), inner, collapsed, padded)
+        is_large = self.expression.axis is None and tiling.lane_count > _SHORT_ROW
+        form = Form(tuple(variations), inner, collapsed, padded, fetches_ahead=is_large)
         arguments = [tiling.rows, tiling.lanes, self._literals, result.address, result.row_stride]
         for tile in operands:
             arguments += (tile.address, tile.row_stride)

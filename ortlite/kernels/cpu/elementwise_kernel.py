@@ -16,6 +16,9 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.expression import Term
 from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
+from ortlite.kernels.cpu.tiling import PANEL
+
+_ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
 
 Inner: TypeAlias = Literal["lanes", "rows"]
 _Known: TypeAlias = dict[int, Any]  # a Float or a Mask for some terms
@@ -35,6 +38,7 @@ class Form(NamedTuple):
     inner: Inner
     collapsed: bool  # The result has length 1 along the inner axis.
     padded: bool  # Its rows have room for whole vectors. A masked store is slow with AVX2.
+    fetches_ahead: bool  # Stores miss the cache one at a time; prefetches overlap.
 
 
 class _Position(NamedTuple):
@@ -59,6 +63,7 @@ class _Loops:
         self.rows, self.lanes, self.literals = code.integer(), code.integer(), code.floats()
         self.result = (code.floats(), code.integer())
         self.operands = [(code.floats(), code.integer()) for _ in form.operands]
+        self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))
         self.literal_only: set[int] = set()
@@ -208,6 +213,8 @@ class _Loops:
         return self.code.vector(row[0], here.width)
 
     def _store(self, value: Float, here: _Position) -> None:
+        if self.form.fetches_ahead:
+            (self._at(here) + self.lead).prefetch()
         self._at(here).store(value, None if self.form.padded else here.mask)
 
     def _at(self, here: _Position) -> Pointer[Float]:

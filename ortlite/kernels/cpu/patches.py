@@ -54,6 +54,7 @@ def multiply_patches(
     channels = tiling.tile(grouped(x), all_rows=True, all_lanes=True)
     filler = Filler(_gather_patches(), tap_arguments(binder, planes, channels, tiling.first_lane))
     epilogue = Epilogue(epilogue.operation, [grouped(view) for view in epilogue.operands])
+    binder.may_overwrite(epilogue.operands, result)
     add_product(binder, tiling, factor, filler, epilogue, result)
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortlite.codegen.jit import address_of
 from ortlite.codegen.script import ABSOLUTE
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, address_of
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.operation import Operation
 

@@ -39,7 +39,6 @@ class SpatialOperation(Product):
             return epilogue.after(binder, result)
         operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
         add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
-        binder.may_overwrite(operands, sums)
         return result
 
 

@@ -64,8 +64,8 @@ def add_stencil(
         calls.append(Call(_stencil(kind), task + taps))
     calls += epilogue.calls(binder, tiling, sums, tiling.tile(result))
     binder.stages.append(Stage(tiling.grid, calls, ITEM * scratch))
-    if tiling.width >= tiling.lane_count:
-        binder.may_overwrite([x], result)
+    whole_planes = tiling.width >= tiling.lane_count
+    binder.may_overwrite([*epilogue.operands, *[x] * whole_planes], result)
 
 
 def _vectors(target: Target) -> int:

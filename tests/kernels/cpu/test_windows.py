@@ -18,7 +18,7 @@ from ortlite.kernels.numpy.resize import resize
 from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.sparse.host import as_coo
 from tests.support.convolution import random_case, random_pooling, whole_numbers
-from tests.support.guards import guarded, target  # noqa: F401
+from tests.support.guards import guarded
 from tests.support.models import assert_same
 
 pytestmark = pytest.mark.usefixtures("target")
