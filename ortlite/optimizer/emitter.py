@@ -11,6 +11,7 @@ from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.optimizer.renaming import copy_of
 
 OPSET = 13
+_LATER_OPERATORS = {"LayerNormalization": 17, "Gelu": 20}
 
 
 class Emitter:
@@ -26,12 +27,19 @@ class Emitter:
         """Add a node of opset 13, and return its result's name. A plain number is float32."""
         output = self.graph.fresh_name(f"{self.stem}/{op_type}")
         names = [self._name(each) for each in inputs]
-        self.nodes.append(Node(op_type, names, [output], attributes, version=OPSET, name=output))
+        version = _LATER_OPERATORS.get(op_type, OPSET)
+        self.add(Node(op_type, names, [output], attributes, version=version, name=output))
         return output
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(node)
+
+    def is_read(self, name: str) -> bool:
+        return self._readers[name] > 0
 
     def copy(self, source: str, output: str) -> None:
         if output:
-            self.nodes.append(copy_of(source, output, self.graph.fresh_name(f"{self.stem}/result")))
+            self.add(copy_of(source, output, self.graph.fresh_name(f"{self.stem}/result")))
 
     def weight(self, original: str, value: Constant) -> str:
         """Another form of a constant. It takes over the name, which `explain()` shows, and frees

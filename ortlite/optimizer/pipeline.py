@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.batch_normalization import expand_batch_normalization
 from ortlite.optimizer.cleanup import clean_up
+from ortlite.optimizer.composites import spell_composites
 from ortlite.optimizer.convolution_scales import fold_convolution_scales
 from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.densify import densify_constants
@@ -37,6 +38,7 @@ def optimize(graph: Graph, settings: Settings) -> None:
 
 def _simplify(graph: Graph) -> None:
     """The rewrites that suit every device."""
+    spell_composites(graph)
     clean_up(graph)
     expand_batch_normalization(graph)
     fold_convolution_scales(graph)

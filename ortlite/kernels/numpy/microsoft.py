@@ -117,23 +117,64 @@ def projected_attention(
 ) -> tuple[Array, ...]:
     cuts = np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3
     query, key, value = np.split(_biased(matmul(x, weights), bias), cuts, -1)
+    y, *present = multi_head_attention(
+        query,
+        key,
+        value,
+        None,
+        mask,
+        attention_bias,
+        *(() if past is None else past),
+        num_heads=num_heads,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+        unidirectional=unidirectional,
+    )
+    return (y, np.stack(present)) if output_count > 1 else (y,)
+
+
+@kernel("MultiHeadAttention", domain=DOMAIN)
+@widened
+def multi_head_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    unidirectional: int = 0,
+) -> tuple[Array, ...]:
+    if query.ndim != 3:
+        raise ValueError("the query must be [batch, tokens, hidden]")
+    if bias is not None:  # Keys and values that are split into heads have theirs already.
+        biases = np.split(bias, [query.shape[2], 2 * query.shape[2]])
+        query, key, value = (
+            x + part if x.ndim == 3 else x
+            for x, part in zip((query, key, value), biases, strict=True)
+        )
     if mask is not None:
-        keys = np.arange(x.shape[1] + (0 if past is None else past.shape[3]))
-        if mask.shape == (len(x),):  # a length for each sequence
+        keys = np.arange(key.shape[-2] + (0 if past_key is None else past_key.shape[2]))
+        if mask.shape == (len(query),):  # a length for each sequence
             mask = keys < mask[:, None]
         if mask.ndim not in (2, 3) or mask.shape[-1] != len(keys):
             raise ValueError("the mask must hold lengths, or be [batch, (queries,) keys]")
-        penalty = np.where(mask, 0, mask_filter_value).reshape(len(x), 1, -1, len(keys))
+        penalty = np.where(mask, 0, mask_filter_value).reshape(len(query), 1, -1, len(keys))
         attention_bias = _biased(penalty, attention_bias)
-    y, present_key, present_value, _ = attention(
+    return attention(
         query,
         key,
         value,
         attention_bias,
-        *(() if past is None else past),
+        past_key,
+        past_value,
         q_num_heads=num_heads,
         kv_num_heads=num_heads,
         scale=scale or None,
         is_causal=unidirectional,
-    )
-    return (y, np.stack([present_key, present_value])) if output_count > 1 else (y,)
+    )[:3]
