@@ -246,6 +246,10 @@ class Float(Number):
     def __abs__(self) -> Float:
         return self._call("fabs")
 
+    def rounded_product(self, other: Float) -> Float:
+        """Unlike `*`, it never becomes part of an FMA."""
+        return self.like(self.builder.fmul(self.raw, other.raw))
+
     def is_nan(self) -> Mask:
         return ~self.equals(self)
 

@@ -17,6 +17,8 @@ _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 _REDUCERS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
 _STEPS = ("Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _FIRST_OPSET = 7  # before it, broadcasting was an attribute
+_CLIP_INPUTS_OPSET = 11  # before it, the bounds were attributes
+_LARGEST = float(np.finfo(np.float32).max)
 
 OPERATORS = frozenset(
     [name for name in FORMULAS if name[0].isupper()]
@@ -60,7 +62,8 @@ def can_express(node: Node, graph: Graph) -> bool:
     if node.op_type == "Pow":
         return _exponent(node, graph) in POWERS
     if node.op_type == "Clip":
-        return all(graph.type_of(name).shape in ((), (1,)) for name in node.inputs[1:] if name)
+        bounds = ((), (1,)) if graph.type_of(node.inputs[0]).shape else ((),)  # It keeps its rank.
+        return all(graph.type_of(name).shape in bounds for name in node.inputs[1:] if name)
     if reduces(node):
         return reduced_axis(node, graph) is not None
     formula = FORMULAS[node.op_type]
@@ -102,7 +105,7 @@ def translate(
     A boolean operand is to be given as 0 and 1. If the result is only used in a `smooth` way, such
     as by a Softmax, a division may be a product with the reciprocal.
     """
-    writer = _Writer(graph, smooth and not any(node.op_type in _STEPS for node in nodes))
+    writer = _Writer(graph, smooth, has_steps=any(node.op_type in _STEPS for node in nodes))
     if first is not None:
         writer.value(first)
     for node in nodes:
@@ -116,8 +119,8 @@ def translate(
 
 
 class _Writer:
-    def __init__(self, graph: Graph, smooth: bool) -> None:
-        self.graph, self.smooth = graph, smooth
+    def __init__(self, graph: Graph, smooth: bool, *, has_steps: bool) -> None:
+        self.graph, self.smooth, self.has_steps = graph, smooth, has_steps
         self.terms: list[Term] = []
         self.terms_by_name: dict[str, int] = {}
         self.operands: list[str] = []
@@ -144,12 +147,22 @@ class _Writer:
             self.terms_by_name[name] = self.add("is_nonzero", term) if is_boolean else term
         return self.terms_by_name[name]
 
-    def relaxed(self, term: int) -> int:
+    def scaled_down(self, dividend: int, divisor: int) -> int:
         """A quotient as a product with the reciprocal, which loops can often work out once."""
-        if self.terms[term].name != "Div":
+        return self.add("product", dividend, self.add("Reciprocal", divisor))
+
+    def relaxed(self, term: int) -> int:
+        """A division by a literal is `scaled_down`, unless the reciprocal would overflow."""
+        name, arguments, _, _ = self.terms[term]
+        if name != "Div" or (divisor := self.terms[arguments[1]]).name != "literal":
             return term
-        dividend, divisor = self.terms[term].arguments
-        return self.add("Mul", dividend, self.add("Reciprocal", divisor))
+        is_ordinary = 1 / _LARGEST < abs(self.literals[divisor.number]) < _LARGEST
+        return self.scaled_down(*arguments) if is_ordinary else term
+
+    def is_deviation(self, term: int) -> bool:
+        """Whether it is the root of a sum, as in a normalization. That is inexact anyway."""
+        follows_reduction = any(earlier.name in REDUCTIONS for earlier in self.terms[:term])
+        return self.terms[term].name == "Sqrt" and follows_reduction
 
     def node(self, node: Node) -> int:
         x, *others = map(self.value, data_inputs(node))
@@ -162,39 +175,37 @@ class _Writer:
                 return self._clip(node, x)
             case "Pow":
                 return self.add("power", x, exponent=_exponent(node, self.graph))
-            case "Div" if self.smooth or self.terms[others[0]].name == "Sqrt":  # inexact anyway
-                return self.relaxed(self.add("Div", x, *others))
+            case "Div" if not self.has_steps and (self.smooth or self.is_deviation(*others)):
+                return self.scaled_down(x, *others)
             case "Erf" | "Tanh" | "Sigmoid":
                 return self.add(node.op_type, self.relaxed(x))
             case "Softmax":
                 weight = self.add("Exp", self.add("Sub", x, self.add("peak", x)))
-                return self.relaxed(self.add("Div", weight, self.add("ReduceSum", weight)))
+                return self.scaled_down(weight, self.add("ReduceSum", weight))
             case "LayerNormalization" | "RMSNormalization":
                 return self._normalization(node, x, *others)
             case "ReduceL2":
-                return self.add("Sqrt", self.add("ReduceSum", self.add("Mul", x, x)))
+                return self.add("Sqrt", self.add("ReduceSum", self.add("product", x, x)))
             case name if name in REDUCTIONS:
                 return self.add(name, x)
         return self.add(node.op_type, x, *others, **node.attributes)
 
     def _clip(self, node: Node, x: int) -> int:
-        names = [*node.inputs[1:], "", ""]
-        for name, attribute, formula in zip(
-            names, ("min", "max"), ("at_least", "at_most"), strict=False
-        ):
+        if node.version < _CLIP_INPUTS_OPSET:
+            x = self.add("at_least", x, self.literal(node.attributes.get("min", -_LARGEST)))
+            return self.add("at_most", x, self.literal(node.attributes.get("max", _LARGEST)))
+        for name, formula in zip(node.inputs[1:], ("at_least", "at_most"), strict=False):
             if name:
                 x = self.add(formula, x, self.value(name))
-            elif attribute in node.attributes:
-                x = self.add(formula, x, self.literal(node.attributes[attribute]))
         return x
 
     def _normalization(self, node: Node, x: int, scale: int, bias: int | None = None) -> int:
         if node.op_type == "LayerNormalization":
             x = self.add("Sub", x, self.add("ReduceMean", x))
-        variance = self.add("ReduceMean", self.add("Mul", x, x))
+        variance = self.add("ReduceMean", self.add("product", x, x))
         epsilon = self.literal(node.attributes.get("epsilon", 1e-5))
         inverse = self.add("power", self.add("Add", variance, epsilon), exponent=-0.5)
-        scaled = self.add("Mul", self.add("Mul", x, inverse), scale)
+        scaled = self.add("product", self.add("product", x, inverse), scale)
         return scaled if bias is None else self.add("Add", scaled, bias)
 
 

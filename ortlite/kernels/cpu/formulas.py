@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FORMULAS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
-    "Mul": operator.mul,
+    "Mul": Float.rounded_product,  # so that a*b - a*b is 0, and a Floor steps where it should
     "Div": operator.truediv,
     "Neg": operator.neg,
     "Abs": abs,
@@ -50,6 +50,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "And": operator.and_,
     "Or": operator.or_,
     # Parts of other operators.
+    "product": operator.mul,
     "at_least": Float.at_least,
     "at_most": Float.at_most,
     "is_nonzero": lambda x: ~x.equals(0.0),
@@ -99,7 +100,10 @@ def _gelu(x: Float, *, approximate: str = "none") -> Float:
 def _power(x: Float, *, exponent: float) -> Float:
     """For an exponent in POWERS."""
     whole = int(abs(exponent))
-    result: Float = functools.reduce(operator.mul, [x] * whole) if whole else x.sqrt()
+    if whole:
+        result = functools.reduce(Float.rounded_product, [x] * whole)
+    else:  # Unlike a square root, a power drops the sign of -0 and -inf.
+        result = x.where((x < 0.0) & (x > -math.inf), abs(x)).sqrt()
     return result if exponent > 0 else 1.0 / result
 
 

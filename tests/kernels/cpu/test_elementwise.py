@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import ortlite
 from ortlite.kernels.cpu.formulas import FORMULAS, POWERS
 from tests.support.models import make_model, node, parse_model
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers
@@ -120,3 +121,37 @@ def test_a_reduction_of_a_broadcast_operand_counts_it_once():
     nodes = [node("ReduceSum", "z axes", "total"), node("Add", "x total")]
     model = make_model(nodes, any_shape(feeds), weights={"axes": np.array([1])})
     check_twin(model, feeds, falls_back=None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Mul(x, z) q = Mul(z, x) y = Sub(p, q)",
+        "p = Pow(x, two) q = Mul(x, x) y = Sub(p, q)",
+        "s = Mul(z, z) r = Sqrt(s) y = Div(z, r)",
+        "t = Mul(z, tiny) q = Div(t, t) y = Tanh(q)",
+        "t = Sub(z, z) q = Div(t, tiny) y = Tanh(q)",
+    ],
+)
+def test_nodes_round_as_they_are_written(body):
+    model = parse_model(
+        f"g (float[n] x, float[n] z) => (float[n] y) {{ {body} }}",
+        {"two": np.float32(2), "tiny": np.float32(1e-42)},
+    )
+    z = np.arange(1, 100, dtype=np.float32)
+    check_twin(model, {"x": np.sqrt(z), "z": z}, rtol=1e-6 if "Tanh" in body else 0)
+
+
+@pytest.mark.parametrize(("exponent", "expected"), [(0.5, [0, np.inf]), (-0.5, [np.inf, 0])])
+def test_half_powers_drop_the_sign_of_zero_and_infinity(exponent, expected):
+    feeds = {"x": np.array([-0.0, -np.inf], np.float32)}
+    model = make_model([node("Pow", "x e")], feeds, weights={"e": np.float32(exponent)})
+    (y,) = ortlite.InferenceSession(model).run(None, feeds)
+    assert y.tobytes() == np.array(expected, np.float32).tobytes()
+
+
+def test_clip_keeps_its_rank_and_its_old_default_bounds():
+    feeds = {"x": np.array(-1, np.float32)}
+    check_twin(make_model([node("Clip", "x low")], feeds, weights={"low": VALUES[:1]}), feeds)
+    feeds = {"x": VALUES}
+    assert kernels(check_twin(make_model([node("Clip", "x", min=0.0)], feeds, opset=9), feeds))
