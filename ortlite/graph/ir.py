@@ -47,6 +47,7 @@ class Node:
     version: int = 1  # the opset of `domain` that gives the node its meaning
     name: str = ""
     device: str = "cpu"
+    written_as: str = ""  # the model's operator, if a pass has put an equivalent in its place
 
     def subgraphs(self) -> Iterator[Graph]:
         return (value for value in self.attributes.values() if isinstance(value, Graph))
@@ -59,7 +60,7 @@ class Node:
         return names
 
     def __str__(self) -> str:
-        return f"{self.op_type} node {self.name!r}"
+        return f"{self.written_as or self.op_type} node {self.name!r}"
 
 
 @dataclass(eq=False)
@@ -111,6 +112,15 @@ class Graph:
         defined = {*self.inputs, *self.constants, *self.producers()}
         read = [name for node in self.nodes for name in node.reads()] + self.outputs
         return [name for name in dict.fromkeys(read) if name not in defined]
+
+    def part(self, nodes: list[Node], outputs: list[str]) -> Graph:
+        """A graph of some of the nodes, with only the constants and types that they use."""
+        part = Graph(nodes, [], outputs)
+        read = part.captures()
+        part.inputs = [name for name in read if name not in self.constants]
+        part.constants = {name: self.constants[name] for name in read if name in self.constants}
+        part.types = {name: self.type_of(name) for name in [*read, *part.producers()]}
+        return part
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from ortlite.runtime.device_steps import DeviceSteps
 from ortlite.runtime.numpy_step import NumpyStep
 from ortlite.runtime.phases import phases
 from ortlite.runtime.program import Program
-from ortlite.runtime.region import Region, part_of
+from ortlite.runtime.region import Region
 from ortlite.runtime.step import Step
 from ortlite.runtime.workspace import Workspaces
 
@@ -30,7 +30,7 @@ def plan(graph: Graph, settings: Settings) -> Program:
     ):
         if is_region:
             outputs = [name for node in nodes for name in node.outputs if name in needed]
-            made: list[Step] = [Region(part_of(graph, nodes, outputs), once, settings, workspaces)]
+            made: list[Step] = [Region(graph.part(nodes, outputs), once, settings, workspaces)]
         else:
             made = [
                 _node_step(node, graph, settings) if node.device == "cpu" else on_device.step(node)

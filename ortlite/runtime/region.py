@@ -15,15 +15,15 @@ from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
-from ortlite.runtime.numpy_step import NumpyStep
 from ortlite.runtime.profiler import Profiler
-from ortlite.runtime.program import Program
 from ortlite.runtime.region_binding import BoundRegion, RegionBinder
+from ortlite.runtime.region_twin import Obstacle, Twin
 from ortlite.runtime.step import RunContext, Step, Values
 from ortlite.runtime.workspace import Workspaces
 
 _MOST_BINDINGS = 256
 _MOST_BINDING_BYTES = 8 << 20
+_LONG_RUN_BYTES = 32 << 20  # of workspace
 
 
 class Region(Step):
@@ -43,8 +43,8 @@ class Region(Step):
         self._fused = [node for node in graph.nodes if isinstance(node, FusedNode)]
         self._binder = RegionBinder(graph, once, settings.threads)
         self._bindings: dict[Hashable, BoundRegion | None] = {}
-        self._fallback: Program | None = None
-        self._was_fed_sparse = False
+        self._twins: dict[Obstacle, Twin] = {}
+        self._latest_twin: Twin | None = None  # if the latest run needed one
 
     def run(self, values: Values, context: RunContext) -> None:
         bound = self._bound(values)
@@ -52,11 +52,16 @@ class Region(Step):
             self._fall_back(values, context)
             return
         values.update(bound.known)
-        if bound.computed:
-            inputs = [values[name] for name in self._binder.by_layout]
-            values.update(
-                zip(bound.computed, self._workspaces.run(bound.binding, inputs), strict=True)
-            )
+        if not bound.computed:
+            return
+        binding, inputs = bound.binding, [values[name] for name in self._binder.by_layout]
+        if binding.workspace_bytes < _LONG_RUN_BYTES:
+            results = self._workspaces.run(binding, inputs)
+        else:  # Between stages, Ctrl-C and `terminate` get their turn.
+            stages = range(binding.script.stage_count)
+            parts = [(range(n, n + 1), lambda *_: context.check_stop()) for n in stages]
+            results = self._workspaces.run(binding, inputs, parts)
+        values.update(zip(bound.computed, results, strict=True))
 
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
@@ -80,21 +85,23 @@ class Region(Step):
         )
 
     def explain(self) -> list[ExplainRow]:
-        fallback = self._fallback
-        return fallback.explain() if fallback and self._was_fed_sparse else list(self._rows)
+        twin = self._latest_twin
+        if twin is None:
+            return list(self._rows)
+        if twin.lacks_weights:
+            return [dataclasses.replace(self._rows[0], kind="numpy", reason=Obstacle.EMPTY.value)]
+        return twin.explain()
 
     def release_memory(self) -> None:
-        self._bindings = {}
-        self._fallback = None
+        self._bindings, self._twins, self._latest_twin = {}, {}, None
         self._workspaces.release()
 
     def _bound(self, values: Values) -> BoundRegion | None:
-        binder = self._binder
+        binder, self._latest_twin = self._binder, None
         key: list[Hashable] = [values[name].shape for name in binder.by_shape]
         for name in binder.by_layout + binder.by_value:
             array = values[name]
-            self._was_fed_sparse = type(array) is not np.ndarray
-            if self._was_fed_sparse:
+            if type(array) is not np.ndarray:
                 return None
             if not array.flags.aligned:
                 array = values[name] = array.copy()
@@ -114,25 +121,14 @@ class Region(Step):
         return bound
 
     def _fall_back(self, values: Values, context: RunContext) -> None:
-        program = self._fallback = self._fallback or self._node_by_node()
-        own = {name: values[name] for name in self.inputs}
-        program.run(own, program.outputs, context)
-        values.update({name: own[name] for name in self.outputs})
+        obstacle = Obstacle.among(values[name] for name in self.inputs)
+        twin = self._twins.get(obstacle) or Twin(self._graph, obstacle, self._settings, self._part)
+        twin.run(values, context)
+        # Only now: a bad feed must not leave a second copy of the weights behind.
+        self._latest_twin = self._twins[obstacle] = twin
 
-    def _node_by_node(self) -> Program:
-        graph, settings = self._graph, self._settings
-        if self._fused == graph.nodes and len(graph.nodes) == 1:
-            (node,) = self._fused
-            constants = {**graph.constants, **node.literals, **node.operation.unpacked()}
-            graph = dataclasses.replace(graph, nodes=node.origin, constants=constants)
-        reason = "generated kernels take no sparse input, and this is or follows one"
-        steps = [
-            Region(part_of(graph, [node], node.outputs), set(), settings, self._workspaces)
-            if isinstance(node, FusedNode)
-            else NumpyStep(node, graph, settings, reason)
-            for node in graph.nodes
-        ]
-        return Program(steps, graph.constants, graph.outputs)
+    def _part(self, graph: Graph) -> Region:
+        return Region(graph, set(), self._settings, self._workspaces)
 
     @functools.cached_property
     def _rows(self) -> list[ExplainRow]:
@@ -143,16 +139,6 @@ class Region(Step):
             reason = f"{nodes}, worked out once for each input shape"
             rows.insert(0, ExplainRow(first.name, first.op_type, "numpy", reason=reason))
         return rows
-
-
-def part_of(graph: Graph, nodes: list[Node], outputs: list[str]) -> Graph:
-    """A graph of some of `graph`'s nodes, with only the constants and types that they use."""
-    part = Graph(nodes, [], outputs)
-    read = part.captures()
-    part.inputs = [name for name in read if name not in graph.constants]
-    part.constants = {name: graph.constants[name] for name in read if name in graph.constants}
-    part.types = {name: graph.type_of(name) for name in [*read, *part.producers()]}
-    return part
 
 
 def _make_room(bindings: dict[Hashable, BoundRegion | None]) -> None:

@@ -43,9 +43,7 @@ class RegionBinder:
         self._graph, self._threads = graph, threads
         self._constants = {name: read_only(value) for name, value in graph.constants.items()}
         self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, FusedNode)}
-        self._data_counts: dict[
-            Node, int
-        ] = {}  # how many of its first inputs a node takes as views
+        self._data_counts: dict[Node, int] = {}  # how many of its first inputs are views
         data, parameters = set(), set()
         for node in graph.nodes:
             moved = node.inputs if isinstance(node, FusedNode) else rearranged_inputs(node, graph)

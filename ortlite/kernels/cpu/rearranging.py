@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.status import Error
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
@@ -55,12 +56,19 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
     if node.op_type == "Gather":
         return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
     if node.op_type in _RESHAPES:
-        return [binder.reshape(view, prepared(stand_in(view), *parameters)[0].shape)]
+        return [binder.reshape(view, _rehearse(prepared, stand_in(view), *parameters)[0].shape)]
     if node.op_type == "Transpose":
-        prepared(stand_in(view))  # for its checks
+        _rehearse(prepared, stand_in(view))  # for its checks
         return [view.transpose(node.attributes.get("perm") or range(view.ndim)[::-1])]
     whole = as_strided(stand_in(view), view.shape, view.strides)
-    return [_selected(view, whole, part) for part in prepared(whole, *parameters)]
+    return [_selected(view, whole, part) for part in _rehearse(prepared, whole, *parameters)]
+
+
+def _rehearse(prepared: PreparedNode, *inputs: Any) -> tuple[Array, ...]:
+    try:
+        return prepared(*inputs)
+    except Error:
+        raise UnbindableError from None  # It will fail again, and describe its real operands.
 
 
 def _selected(view: View, whole: Array, part: Array) -> View:

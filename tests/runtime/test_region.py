@@ -1,0 +1,86 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import ortlite
+from ortlite.codegen.team import Team
+from ortlite.runtime import region
+from tests.support.models import parse_model
+from tests.support.twins import check_twin, kernels, whole_numbers
+
+WEIGHT = whole_numbers(np.random.default_rng(0), (500, 500))
+X = np.ones((3, 500), np.float32)
+LAYER = parse_model("g (float[n, d] x) => (float[n, 500] y) { y = MatMul(x, w) }", {"w": WEIGHT})
+
+
+def test_a_weight_may_multiply_a_value_that_shapes_decide():
+    model = parse_model(
+        """g (float[n, 500] x) => (float[n, 500] y) {
+            shape = Shape(x)
+            ones = ConstantOfShape<value=float[1]{1}>(shape)
+            sums = MatMul(ones, w)
+            y = Relu(sums)
+        }""",
+        {"w": WEIGHT},
+    )
+    assert kernels(check_twin(model, {"x": X}, {"x": X[:1]})) == ["MatMul"]
+
+
+def test_a_failed_rearrangement_describes_its_real_operand():
+    model = parse_model("""g (float[n] x) => (float[4, 4] y) <int64[2] square = {4, 4}> {
+        negated = Neg(x)
+        y = Reshape(negated, square)
+    }""")
+    with pytest.raises(ortlite.Error, match=r"given 'negated' float32 \(6,\)"):
+        ortlite.InferenceSession(model).run(None, {"x": X[0, :6]})
+
+
+def test_explain_follows_the_latest_run():
+    session = ortlite.InferenceSession(LAYER)
+    turns = [(X[:0], "numpy"), (X, "dense"), (scipy.sparse.csr_array(X), "sparse"), (X, "dense")]
+    for x, kind in turns:
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x @ WEIGHT)
+        (row,) = session.explain()
+        assert (row.kind, row.weights, "empty" in row.reason) == (kind, ("w",), kind == "numpy")
+
+
+def test_explain_tells_of_operands_that_generated_kernels_cannot_take():
+    model = parse_model("""g (float[n] x, float[m] z) => (float[n] y) <int64[1] axes = {0}> {
+        total = ReduceSum(z, axes)
+        y = Add(x, total)
+    }""")
+    rows = check_twin(model, {"x": X[0], "z": X[0, :1]}, falls_back=True)
+    assert [(row.kind, "could not take" in row.reason) for row in rows] == [("numpy", True)] * 2
+
+
+def test_neither_an_empty_nor_a_bad_feed_leaves_a_copy_of_the_weight():
+    session = ortlite.InferenceSession(LAYER)
+    tracemalloc.start()
+    try:
+        assert session.run(None, {"x": X[:0]})[0].shape == (0, 500)
+        with pytest.raises(ortlite.Error, match="MatMul"):
+            session.run(None, {"x": X[:, :7]})
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < WEIGHT.nbytes / 4
+
+
+def test_a_long_run_stops_between_its_kernels(monkeypatch):
+    text = "g (float[n, 500] x) => (float[n, 500] y) { h = MatMul(x, w) y = MatMul(h, w) }"
+    session = ortlite.InferenceSession(parse_model(text, {"w": WEIGHT}))
+    monkeypatch.setattr(region, "_LONG_RUN_BYTES", 1)
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], X @ WEIGHT @ WEIGHT)
+
+    options, calls, run = ortlite.RunOptions(), [], Team.run
+
+    def run_and_terminate(*arguments):
+        calls.append(run(*arguments))
+        options.terminate = True
+
+    monkeypatch.setattr(Team, "run", run_and_terminate)
+    with pytest.raises(ortlite.Error, match="terminate"):
+        session.run(None, {"x": X}, options)
+    assert len(calls) == 1
