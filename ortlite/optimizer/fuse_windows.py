@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from ortlite.graph.ir import Constant, Graph, Node
-from ortlite.kernels.cpu.convolution import Convolution, suits_patches
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.cpu.convolution import Convolution, DynamicConvolution, suits_patches
 from ortlite.kernels.cpu.normalization import InstanceNormalization
 from ortlite.kernels.cpu.operation import Operation
 from ortlite.kernels.cpu.pooling import GlobalPooling, Pooling
@@ -21,7 +21,7 @@ from ortlite.optimizer.fusion import candidates, fused, is_dense, is_float32, re
 from ortlite.optimizer.settings import Settings
 
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
-_ADD_OPSET = 14
+_OPSET = 14  # of the nodes that a bias becomes
 
 
 def fuse_windows(graph: Graph, settings: Settings) -> None:
@@ -29,59 +29,79 @@ def fuse_windows(graph: Graph, settings: Settings) -> None:
     readers = Counter(graph.outputs + [name for node in graph.nodes for name in node.reads()])
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):
-        x = node.inputs[:1]
-        if not (x and is_float32(x, graph) and is_dense(x[0], graph)) or any(node.outputs[1:]):
+        if not _are_plain(node.inputs[:1], graph) or any(node.outputs[1:]):
             continue
+        inputs, after = node.inputs[:1], []
+        operation: Operation | None
         if node.op_type in ("Conv", "ConvTranspose"):
-            if (operation := _convolution(node, graph, settings)) is None:
-                continue
-            bias = _detach_bias(node, graph)
-            replacements[node] = [fused(node, [node], x, operation, graph), *bias]
-            readers[node.inputs[1]] -= 1
-            if not readers[node.inputs[1]]:
-                del graph.constants[node.inputs[1]]
-        elif node.op_type == "InstanceNormalization":
-            if all(is_dense(name, graph) and is_float32([name], graph) for name in node.inputs):
-                operation = InstanceNormalization(node)
-                replacements[node] = [fused(node, [node], node.inputs, operation, graph)]
-        elif (operation := _pooling(node, graph) or _resize(node, graph)) is not None:
-            replacements[node] = [fused(node, [node], x, operation, graph)]
+            if (operation := _convolution(node, graph, settings)) is not None:
+                after = _detach_bias(node, graph, readers)
+                inputs = inputs if operation.weights() else node.inputs[:2]
+        elif node.op_type == "InstanceNormalization" and _are_plain(node.inputs, graph):
+            operation, inputs = InstanceNormalization(node), node.inputs
+        else:
+            operation = _pooling(node, graph) or _resize(node, graph)
+        if operation is None:
+            continue
+        replacements[node] = [fused(node, [node], inputs, operation, graph), *after]
+        for name in operation.weights():
+            readers[name] -= 1
+            if not readers[name]:
+                del graph.constants[name]
     replace(graph, replacements)
+
+
+def _are_plain(names: list[str], graph: Graph) -> bool:
+    return bool(names) and is_float32(names, graph) and all(is_dense(n, graph) for n in names)
 
 
 def _convolution(node: Node, graph: Graph, settings: Settings) -> Operation | None:
     prepare(node)  # From here on, the attributes are known ones.
+    if any(node.inputs[2:]) and not _has_fitting_bias(node, graph):
+        return None
     name, attributes, sparse = node.inputs[1], node.attributes, settings.sparse_kernels
-    weight, groups = graph.constants.get(name), attributes.get("group", 1)
-    if weight is None or name == node.inputs[0] or not suits_patches(weight, groups):
+    is_forward, groups = node.op_type == "Conv", attributes.get("group", 1)
+    lower = functools.partial(lower_conv if is_forward else lower_conv_transpose, **attributes)
+    if (weight := graph.constants.get(name)) is None:
+        return DynamicConvolution(lower) if is_forward and _are_plain([name], graph) else None
+    if name == node.inputs[0] or not suits_patches(weight, groups):
         return None
-    channels = weight.shape[0] if node.op_type == "Conv" else weight.shape[1] * groups
-    if any(node.inputs[2:]) and not _is_bias(graph.constants.get(node.inputs[2]), channels):
-        return None
-    if node.op_type == "Conv":
-        lower = functools.partial(lower_conv, **attributes)
+    if is_forward:
         return Convolution(name, weight, groups, lower, sparse=sparse)
     phases = phases_of(weight.shape[2:], attributes.get("strides"), attributes.get("dilations"))
     if phases is None:
         return None
-    lower = functools.partial(lower_conv_transpose, **attributes)
     return TransposedConvolution(name, weight, groups, phases, lower, sparse=sparse)
 
 
-def _is_bias(bias: Constant | None, channels: int) -> bool:
-    return bias is not None and bias.shape == (channels,) and bias.dtype == np.float32
+def _has_fitting_bias(node: Node, graph: Graph) -> bool:
+    """This must be certain at load, since an Add would broadcast a bias that is too short."""
+    weight, bias = (graph.type_of(name).shape or () for name in node.inputs[1:])
+    channels = weight[0 if node.op_type == "Conv" else 1] if len(weight) > 2 else None
+    if not isinstance(channels, int) or not is_float32(node.inputs[2:], graph):
+        return False
+    groups = 1 if node.op_type == "Conv" else node.attributes.get("group", 1)
+    return bias == (channels * groups,)
 
 
-def _detach_bias(node: Node, graph: Graph) -> list[Node]:
+def _detach_bias(node: Node, graph: Graph, readers: Counter[str]) -> list[Node]:
     """Make the bias an Add, which becomes the start of the epilogue."""
     if not any(node.inputs[2:]):
         return []
     stored, result = node.inputs.pop(), node.outputs[0]
     bias, sums = graph.fresh_name(f"{stored}/channels"), graph.fresh_name(f"{node.name}/sums")
-    spatial = graph.constants[node.inputs[1]].ndim - 2
-    graph.constants[bias] = dense(graph.constants[stored]).reshape(-1, *[1] * spatial)
     graph.types[sums], node.outputs = graph.type_of(result), [sums]
-    return [Node("Add", [sums, bias], [result], version=_ADD_OPSET, name=bias)]
+    add = Node("Add", [sums, bias], [result], version=_OPSET, name=sums)
+    shape = (-1, *[1] * (len(graph.type_of(node.inputs[1]).shape or ()) - 2))
+    if stored in graph.constants:
+        if readers[stored] == 1:  # It keeps its name, which `explain()` shows.
+            bias = add.inputs[1] = stored
+        graph.constants[bias] = dense(graph.constants[stored]).reshape(shape)
+        return [add]
+    sizes = graph.fresh_name(f"{stored}/shape")
+    graph.constants[sizes] = np.array(shape, np.int64)
+    graph.types[bias] = ValueType("tensor", np.dtype(np.float32), (None, *shape[1:]))
+    return [Node("Reshape", [stored, sizes], [bias], version=_OPSET, name=bias), add]
 
 
 def _pooling(node: Node, graph: Graph) -> Operation | None:

@@ -7,6 +7,7 @@ import pytest
 
 import ortlite
 from ortlite.runtime.workspace import Workspaces
+from tests.support.convolution import random_case
 from tests.support.models import assert_same, make_model, node, sparse_initializer, sparse_proto
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers
 
@@ -55,7 +56,7 @@ def conv(inputs, output):
 @pytest.mark.usefixtures("guard_pages")
 def test_bias_residual_and_activation_are_one_kernel(layer, activation):
     rows = check([layer, node("Add", "c x", "s"), node(activation, "s")], rtol=1e-5, atol=1e-6)
-    assert [row.op_type for row in rows] == [layer.op_type]
+    assert [(row.op_type, row.weights) for row in rows] == [(layer.op_type, (*layer.input[1:],))]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -180,3 +181,20 @@ def test_results_share_memory_with_what_they_replace(nodes, buffers):
     with mock.patch.object(Workspaces, "run", autospec=True, side_effect=Workspaces.run) as spy:
         session.run(None, feeds)
     assert spy.call_args.args[1].workspace_bytes == buffers * feeds["x"].nbytes
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.usefixtures("guard_pages")
+def test_a_weight_and_bias_that_are_fed(seed):
+    case = random_case(seed, size=12, channels=[1, 20][seed % 2])
+    w = np.asfortranarray(case.w) if seed % 3 == 0 else case.w
+    feeds = {"x": case.x, "w": w, "b": whole_numbers(RANDOM, len(w))}
+    nodes = [node("Conv", "x w b", "c", **case.attributes), node("Relu", "c")]
+    rows = check_twin(make_model(nodes, feeds), feeds)
+    assert [(row.op_type, row.kind) for row in rows] == [("Conv", "dense")]
+
+
+def test_a_bias_that_is_too_short_is_not_broadcast():
+    model = make_model([conv("x w b", "y")], FEEDS[0], weights=WEIGHTS | {"b": np.float32([1])})
+    with pytest.raises(ortlite.Error, match=r"the bias has shape \(1,\)"):
+        ortlite.InferenceSession(model).run(None, FEEDS[0])

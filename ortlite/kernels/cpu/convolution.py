@@ -1,7 +1,8 @@
-"""Forward convolution with a constant weight."""
+"""Forward convolution."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -14,10 +15,11 @@ from ortlite.kernels.convolution_problem import LoopCounts
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.matmul import multiply_along
+from ortlite.kernels.cpu.multiply import Product
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.patches import multiply_patches, pack_groups
 from ortlite.kernels.cpu.planes import MAX_RANK, MAX_TAPS, Reach
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, unbindable_on_error
+from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, bind_plan, unbindable_on_error
 from ortlite.kernels.cpu.stencils import add_stencil
 from ortlite.kernels.cpu.taps import planes_for
 from ortlite.kernels.cpu.views import View
@@ -75,10 +77,42 @@ class Convolution(SpatialOperation):
         counts = self._lower(x, self._shape)
 
         def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
-            if self._filters is None:
-                planes = planes_for(map(Reach.of, counts.axes))
-                multiply_patches(binder, self._weight, counts.groups, planes, x, epilogue, result)
-            else:
-                add_stencil(binder, "weighted", counts.axes, x, epilogue, result, self._filters)
+            weight = self._weight if self._filters is None else binder.constant(self._filters)
+            _add_convolution(counts, weight, binder, x, epilogue, result)
 
         return counts.output_shape, add_stages
+
+
+class DynamicConvolution(Product):
+    """The weight is the second input."""
+
+    reason = "its weight is not a constant, so there are no zeros to find at load"
+
+    def __init__(self, lower: Lowering) -> None:
+        self._lower = lower
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        x, weight, *others = inputs
+
+        def plan(x: Shape) -> tuple[Shape, AddStages]:
+            counts = self._lower(x, weight.shape)
+            whole = weight if weight.is_contiguous() else binder.rearranged(weight, range(len(x)))
+            matrix = binder.reshape(whole, (weight.shape[0], math.prod(weight.shape[1:])))
+            return counts.output_shape, functools.partial(_add_convolution, counts, matrix)
+
+        return bind_plan(binder, plan, x, Epilogue(self.epilogue, others), leaves)
+
+
+def _add_convolution(
+    counts: LoopCounts,
+    weight: PackedWeight | View,
+    binder: Binder,
+    x: View,
+    epilogue: Epilogue,
+    result: View,
+) -> None:
+    if isinstance(weight, View) and counts.weight_shape[:2] == (counts.groups, 1):
+        add_stencil(binder, "weighted", counts.axes, x, epilogue, result, weight)
+    else:
+        planes = planes_for(map(Reach.of, counts.axes))
+        multiply_patches(binder, weight, counts.groups, planes, x, epilogue, result)

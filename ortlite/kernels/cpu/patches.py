@@ -8,7 +8,7 @@ from ortlite.codegen.script import Linear, Stage
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.multiply import Factor, Filler, add_product, product_tiling
+from ortlite.kernels.cpu.multiply import Factor, Filler, add_product, product_tiling, strided_factor
 from ortlite.kernels.cpu.packing import PackedWeight, pack
 from ortlite.kernels.cpu.planes import Planes, Split
 from ortlite.kernels.cpu.taps import Taps, split_call, tap_arguments
@@ -29,7 +29,7 @@ def pack_groups(matrix: Constant, groups: int, *, sparse: bool) -> PackedWeight:
 
 def multiply_patches(
     binder: Binder,
-    weight: PackedWeight,
+    weight: PackedWeight | View,
     groups: int,
     planes: Planes,
     x: View,
@@ -48,9 +48,14 @@ def multiply_patches(
     if planes.split is not None:
         x = _split(binder, planes.split, x)
     result = grouped(result)
-    tiling = product_tiling(result.shape, weight, binder.threads)
-    first_row = Linear(0, (0, weight.rows // groups, *tiling.first_row.strides[2:]))
-    factor = Factor(*weight.tile(first_row), weight.depth, weight.block)
+    if isinstance(weight, View):
+        tiling = product_tiling(result.shape, None, binder.threads)
+        rows = grouped(weight.broadcast_to((x.shape[0], *weight.shape)))
+        factor = strided_factor(tiling.tile(rows, all_lanes=True), weight.shape[1])
+    else:
+        tiling = product_tiling(result.shape, weight, binder.threads)
+        first_row = Linear(0, (0, weight.rows // groups, *tiling.first_row.strides[2:]))
+        factor = Factor(*weight.tile(first_row), weight.depth, weight.block)
     channels = tiling.tile(grouped(x), all_rows=True, all_lanes=True)
     filler = Filler(_gather_patches(), tap_arguments(binder, planes, channels, tiling.first_lane))
     epilogue = Epilogue(epilogue.operation, [grouped(view) for view in epilogue.operands])

@@ -42,7 +42,7 @@ class Pooling(SpatialOperation):
                 add_stencil(binder, "maximum", axes, x, epilogue, result)
                 return
             sizes = window_sizes(stated, axes, self._attributes.get("count_include_pad", 0))
-            divisors = sizes.astype(np.float32).reshape(1, -1)
+            divisors = binder.constant(sizes.astype(np.float32).reshape(1, -1))
             add_stencil(binder, "average", axes, x, epilogue, result, divisors)
 
         return (*x[:2], *(axis.output for axis in axes)), add_stages

@@ -20,26 +20,32 @@ from ortlite.kernels.cpu.views import UnbindableError, View
 
 # Adds the stages from x, through an epilogue, to the result: each (batch, channels, positions).
 AddStages: TypeAlias = Callable[[Binder, View, Epilogue, View], None]
+# The result's shape for an input's, and how to compute it. Raises an Error if that does not fit.
+Plan: TypeAlias = Callable[[Shape], tuple[Shape, AddStages]]
 
 
 class SpatialOperation(Product):
+    """One input, and then the epilogue's operands."""
+
     @abstractmethod
-    def plan(self, x: Shape) -> tuple[Shape, AddStages]:
-        """The result's shape, and how to compute it. Raises an Error if `x` does not fit."""
+    def plan(self, x: Shape) -> tuple[Shape, AddStages]: ...
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
-        x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
-        with unbindable_on_error():
-            shape, add_stages = self.plan(x.shape)
-            check_allocation(shape, np.float32, "the result")
-        result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
-        x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
-        if not epilogue.fits(shape):
-            add_stages(binder, x, Epilogue(), sums)
-            return epilogue.after(binder, result)
-        operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
-        add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
-        return result
+        return bind_plan(binder, self.plan, inputs[0], Epilogue(self.epilogue, inputs[1:]), leaves)
+
+
+def bind_plan(binder: Binder, plan: Plan, x: View, epilogue: Epilogue, leaves: bool) -> View:
+    with unbindable_on_error():
+        shape, add_stages = plan(x.shape)
+        check_allocation(shape, np.float32, "the result")
+    result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
+    x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
+    if not epilogue.fits(shape):
+        add_stages(binder, x, Epilogue(), sums)
+        return epilogue.after(binder, result)
+    operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
+    add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
+    return result
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.script import SCRATCH, Argument, Call, Linear, Stage
 from ortlite.codegen.target import Target, current_target
-from ortlite.framework.arrays import Array
 from ortlite.kernels.cpu.binder import Binder, pitch
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.planes import Reach
@@ -32,11 +31,11 @@ def add_stencil(
     x: View,
     epilogue: Epilogue,
     result: View,
-    factors: Array | None = None,
+    factors: View | None = None,
 ) -> None:
     """`x`, `result` and the epilogue's operands are (batch, channels, positions).
 
-    `factors` are the weights, (channels, taps); or an average's divisors, (1, positions).
+    `factors` are contiguous: the weights, (channels, taps); or an average's divisors, (1, positions).
     """
     if in_strips := suits_strips(axes):
         tiling, spare = strip_tiling(result.shape, axes, _TASK_ELEMENTS)
@@ -48,7 +47,7 @@ def add_stencil(
 
     own_factors: Argument = 0
     if factors is not None:
-        view = binder.constant(factors).broadcast_to((*x.shape[:2], factors.shape[1]))
+        view = factors.broadcast_to((*x.shape[:2], factors.shape[1]))
         own_factors = tiling.tile(view, all_lanes=kind == "weighted").address
     task = [*sums[:2], tiling.rows, tiling.lanes, own_factors]
     channels, calls = tiling.tile(x, all_lanes=True), []

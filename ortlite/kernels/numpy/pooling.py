@@ -13,6 +13,8 @@ from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.registry import kernel
 from ortlite.kernels.windows import Axis, onnx_axes, overlaps, pooling_axes, window_sizes
 
+_PLANES = (slice(None), slice(None))
+
 
 @kernel("MaxPool")
 def max_pool(
@@ -37,9 +39,9 @@ def max_pool(
     places = np.arange(plane).reshape(x.shape[2:], order="F" if storage_order else "C")
     indices = np.full(y.shape, -1, np.int64)
     for _, outputs, inputs in overlaps(axes):
-        block: tuple[slice, ...] = (slice(None), slice(None), *outputs)
-        found, candidates = indices[block], x[..., *inputs]
-        is_maximum = (candidates == y[block]) | np.isnan(candidates)
+        found, largest = (array[_PLANES + outputs] for array in (indices, y))
+        candidates = x[_PLANES + inputs]
+        is_maximum = (candidates == largest) | np.isnan(candidates)
         np.copyto(found, places[inputs], where=is_maximum & (found < 0))
     starts = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(axes)) * plane
     return y, indices + starts

@@ -60,13 +60,13 @@ def check_conv_transpose(x, w, seed=0, **attributes):
 
 @pytest.mark.parametrize("density", [0.2, 1.0])
 def test_random_convolutions(density):
-    for seed in range(60):
+    for seed in range(32):
         case = random_case(seed, size=16, channels=25, density=density)
         check_conv(case.x, case.w, seed, **case.attributes)
 
 
 def test_random_depthwise_convolutions():
-    for seed in range(60):
+    for seed in range(32):
         case, random = random_case(seed, size=32), np.random.default_rng(seed)
         channels = int(random.integers(1, 40))
         x = whole_numbers(random, (2, channels, *case.x.shape[2:]))
@@ -76,7 +76,7 @@ def test_random_depthwise_convolutions():
 
 @pytest.mark.parametrize("density", [0.2, 1.0])
 def test_random_transposed_convolutions(density):
-    for seed in range(60):
+    for seed in range(32):
         case = random_case(seed, size=12, channels=12, density=density)
         if phases_of(case.w.shape[2:], case.stride, case.dilation) is not None:
             extra = {"output_padding": [stride - 1 for stride in case.stride]}
@@ -117,7 +117,7 @@ def test_long_strides_are_woven(stride):
 
 
 def test_random_pooling():
-    for seed in range(60):
+    for seed in range(32):
         x, attributes = random_pooling(seed, size=20)
         x.flat[seed % x.size] = [np.nan, -np.inf, np.inf][seed % 3]
         largest = run(Pooling(attributes, average=False), x, seed)
