@@ -68,7 +68,9 @@ def packed_factor(weight: PackedWeight, tiling: Tiling) -> Factor:
 def strided_factor(rows: Tile, depth: int) -> Factor:
     """A matrix that is computed in the run, read where it is."""
     block = even_piece(depth, BLOCK)
-    return Factor(dense_tile(), [rows.address, block * rows.lane_stride, *rows[1:]], depth, block)
+    return Factor(
+        dense_tile(packed=False), [rows.address, block * rows.lane_stride, *rows[1:]], depth, block
+    )
 
 
 def copying_filler(features: Tile) -> Filler:

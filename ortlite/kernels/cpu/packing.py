@@ -113,7 +113,7 @@ class DenseWeight(PackedWeight):
         row_bytes = ITEM * self.block
         strides = [row_bytes * stride for stride in first_row.strides]
         start = Linear(self._address + row_bytes * first_row.start, strides)
-        return dense_vector_tile() if one_token else dense_tile(), [
+        return dense_vector_tile() if one_token else dense_tile(packed=True), [
             start,
             self.rows * self.block,
             self.block,

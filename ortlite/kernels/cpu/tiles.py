@@ -21,6 +21,7 @@ from ortlite.kernels.cpu.tiling import PANEL
 GROUP = 4  # rows of a sparse weight that are packed together
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _LINE = 16  # floats in a cache line
+_UNROLLED = 4
 _PREFETCH_ENTRIES = 256
 
 
@@ -187,16 +188,15 @@ def _add_entries(
 
 
 @generated
-def dense_tile(code: Code) -> None:
-    """Reads weights of any strides: from block to block, from row to row, and within a row."""
+def dense_tile(code: Code, packed: bool) -> None:
+    """Reads weights of any strides: from block to block, from row to row, and within a row.
+
+    `packed` weights are adjacent within a row, and their rows follow one another.
+    """
     task, lookahead = TileTask(code), _Lookahead(code)
     together, widest = code.target.dense_rows, code.target.dense_vectors
     weights, block_stride = code.floats(), code.integer()
     row_stride, depth_stride = code.integer(), code.integer()
-    # Packed weights are one stream. In a transposed matrix, the next rows are in the next line.
-    is_stream = depth_stride.equals(1)
-    lead = (row_stride * (2 * together)).where(is_stream, _LINE)
-    lead_step = code.constant(together).where(is_stream, depth_stride)
 
     weights += task.block * block_stride
     with code.loop(0, task.rows, together) as first:
@@ -205,16 +205,34 @@ def dense_tile(code: Code) -> None:
         # Rows past the last repeat it, and go to the spare rows of the sums.
         rows = [weights + (first + n).at_most(task.rows - 1) * row_stride for n in range(together)]
         rows = [row.in_register() for row in rows]
+        later_rows = rows[0] + row_stride * (2 * together) if packed else None
         with code.loop(0, task.lanes, widest * code.lanes) as lane:
             for vectors in widths(code, task.lanes - lane, widest):
                 registers = _Registers(code, together, vectors)
-                offset, upcoming = code.variable(code.constant(0)), code.variable(rows[0] + lead)
-                with code.loop(0, task.depth * PANEL, PANEL) as feature:
-                    upcoming.get().prefetch()
-                    features = registers.load(task.slice + lane + feature)
+                for feature, offset in _steps(code, task.depth, depth_stride, later_rows):
+                    features = registers.load(task.slice + lane + feature * PANEL)
                     for n, row in enumerate(rows):
-                        registers.add(n, row[offset.get()], features)
-                    offset.set((offset.get() + depth_stride).in_register())
-                    upcoming.set(upcoming.get() + lead_step)
+                        registers.add(n, row[offset], features)
                 sums = task.sums + first * PANEL + lane
                 registers.store([sums + n * PANEL for n in range(together)], task.block)
+
+
+def _steps(
+    code: Code, depth: Int, stride: Int, later_rows: Pointer[Float] | None
+) -> Iterator[tuple[Int, Int]]:
+    """Each feature, and its offset in a row of weights. Packed weights have `later_rows` to fetch.
+
+    The loop is unrolled: its counting would take a fifth of the instructions.
+    """
+    offset, whole = code.variable(code.constant(0)), depth & -_UNROLLED
+    for start, stop, unrolled in ((0, whole, _UNROLLED), (whole, depth, 1)):
+        with code.loop(start, stop, unrolled) as first:
+            if later_rows is None:
+                for n in range(unrolled):
+                    yield first + n, offset.get()
+                    offset.set((offset.get() + stride).in_register())
+            else:
+                for line in range(0, unrolled * code.target.dense_rows, _LINE):
+                    (later_rows + first * code.target.dense_rows + line).prefetch()
+                shared = first.in_register()
+                yield from ((first + n, shared + n) for n in range(unrolled))
