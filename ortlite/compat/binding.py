@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ortlite.compat.errors import RuntimeException, named_errors
 from ortlite.compat.value import ElementType, OrtValue, as_dtype, unwrap, wrap_sparse
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.status import check_type
 from ortlite.framework.tensor import Tensor, as_shape
 from ortlite.runtime.session import InferenceSession
 from ortlite.sparse.everyday import to_device
@@ -71,8 +73,10 @@ class IOBinding:
         else:
             self._targets[name] = _at_address(name, device, element_type, shape, buffer_ptr)
 
+    @named_errors
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have the output written into `ortvalue`, which must have its type and shape."""
+        check_type(ortvalue, OrtValue, f"the buffer for {name!r}")
         self._targets[name] = ortvalue
 
     def get_outputs(self) -> list[OrtValue]:
@@ -146,7 +150,7 @@ def _at_address(
     nbytes = math.prod(sizes) * dtype.itemsize
     if nbytes == 0:
         return OrtValue(np.empty(sizes, dtype))
-    if dtype.hasobject or not isinstance(address, int) or address <= 0:
+    if dtype.hasobject or not isinstance(address, numbers.Integral) or address <= 0:
         raise errors.InvalidArgument(f"{name!r} cannot be {dtype} at the address {address!r}")
-    memory = (ctypes.c_char * nbytes).from_address(address)
+    memory = (ctypes.c_char * nbytes).from_address(int(address))
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))

@@ -15,7 +15,7 @@ from ortlite.compat.errors import named_errors
 from ortlite.compat.options import SessionOptions, asks_to_shrink, fixed_dimensions
 from ortlite.compat.value import OrtValue, unwrap, wrap_sparse
 from ortlite.framework.device import Device
-from ortlite.framework.status import Error
+from ortlite.framework.status import Error, check_type
 from ortlite.graph.file import Source
 from ortlite.graph.ir import Model
 from ortlite.graph.load import load_model
@@ -54,6 +54,9 @@ class InferenceSession(core.InferenceSession):
         **kwargs: Any,
     ) -> None:
         options = SessionOptions() if sess_options is None else sess_options
+        if isinstance(options, SessionOptions) and options.intra_op_num_threads == -1:
+            options = copy.copy(options)
+            options.intra_op_num_threads = 0
         super().__init__(path_or_bytes, options, _paired(providers, provider_options))
         if isinstance(options, SessionOptions) and options.optimized_model_filepath:
             warnings.warn("ortlite writes no file at optimized_model_filepath", stacklevel=3)
@@ -107,6 +110,7 @@ class InferenceSession(core.InferenceSession):
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
+        check_type(iobinding, IOBinding, "iobinding")
         device = iobinding._output_device()
         results = self._run(list(iobinding._targets), iobinding._feeds, run_options, device)
         iobinding._deliver(results)
@@ -171,11 +175,13 @@ class InferenceSession(core.InferenceSession):
 def _paired(
     providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
 ) -> Sequence[Provider] | None:
-    if not providers or options is None:
+    """Programs get away with a lone name, and with options that are empty or None."""
+    providers = [providers] if isinstance(providers, str) else providers
+    if not providers or not options or not isinstance(providers, Sequence):
         return providers
     names = [provider for provider in providers if isinstance(provider, str)]
-    if not len(names) == len(providers) == len(options):
+    if not (isinstance(options, Sequence) and len(names) == len(providers) == len(options)):
         raise errors.InvalidArgument(
             "with provider_options, providers must be names, and there must be as many of each"
         )
-    return list(zip(names, options, strict=True))
+    return [(name, own or {}) for name, own in zip(names, options, strict=True)]

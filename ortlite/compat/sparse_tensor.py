@@ -15,6 +15,7 @@ from ortlite.compat.errors import RuntimeException, named_errors
 from ortlite.framework import sparse_tensor as core
 from ortlite.framework.arrays import Array
 from ortlite.framework.device import CPU
+from ortlite.framework.status import check_type
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import ValueType
 from ortlite.runtime.signature import type_name
@@ -65,8 +66,11 @@ class SparseTensor:
         ort_device: OrtDevice,
     ) -> SparseTensor:
         """`coo_indices` holds flat positions `[nnz]`, or coordinates `[nnz, rank]`."""
-        tensor = core.SparseTensor.from_coo(values, coo_indices, dense_shape, duplicates="sum")
-        return cls(to_device(tensor, ort_device._device))
+        values, indices = np.asarray(values), np.asarray(coo_indices)
+        if indices.ndim == 1 and indices.size == 2 * values.size > 0:  # coordinates, flattened
+            indices = indices.reshape(-1, 2)
+        tensor = core.SparseTensor.from_coo(values, indices, dense_shape, duplicates="sum")
+        return cls(_placed(tensor, ort_device))
 
     @classmethod
     @named_errors
@@ -82,7 +86,7 @@ class SparseTensor:
         tensor = core.SparseTensor.from_csr(
             values, inner_indices, outer_indices, dense_shape, duplicates="sum"
         )
-        return cls(to_device(tensor, ort_device._device))
+        return cls(_placed(tensor, ort_device))
 
     def values(self) -> Array:
         return np.asarray(to_device(self._tensor.values, CPU))
@@ -117,10 +121,15 @@ class SparseTensor:
 
     @named_errors
     def to_cuda(self, ort_device: OrtDevice) -> SparseTensor:
-        return SparseTensor(to_device(self._tensor, ort_device._device))
+        return SparseTensor(_placed(self._tensor, ort_device))
 
     def _no_view(self, wanted: str) -> RuntimeException:
         return RuntimeException(f"a {self._tensor.format.upper()} tensor has no {wanted} view")
+
+
+def _placed(tensor: core.SparseTensor, device: OrtDevice) -> core.SparseTensor:
+    check_type(device, OrtDevice, "ort_device")
+    return to_device(tensor, device._device)
 
 
 def _indices(tensor: Tensor) -> Array:

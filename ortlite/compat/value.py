@@ -18,6 +18,7 @@ from ortlite.framework import sparse_tensor as core
 from ortlite.framework.arrays import Array
 from ortlite.framework.device import CPU
 from ortlite.framework.element_types import DType, code_of, dtype_of, element_type
+from ortlite.framework.status import check_type
 from ortlite.framework.tensor import Tensor, dlpack_device
 from ortlite.graph.ir import ValueType
 from ortlite.runtime.signature import type_name
@@ -38,13 +39,15 @@ class OrtValue:
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
         """On the CPU it shares the array's memory."""
-        device, tensor = named_device(device_type, device_id), Tensor.from_numpy(numpy_obj)
+        device = named_device(device_type, device_id)
+        tensor = Tensor.from_numpy(np.asarray(numpy_obj, order="C"))  # A strided array is copied.
         return cls(tensor if device.is_host else to_device(tensor, device))
 
     @classmethod
     @named_errors
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
         """The array's bits as another type of the same size, such as uint16 as bfloat16."""
+        check_type(data, np.ndarray, "data")
         dtype = dtype_of(onnx_element_type)
         if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
             raise RuntimeException(f"the bits of {data.dtype} cannot be read as {dtype}")

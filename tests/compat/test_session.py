@@ -178,3 +178,15 @@ def test_what_cannot_be_honoured_is_not_silent(tmp_path):
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     with pytest.warns(UserWarning, match="optimized_model_filepath"):
         compat.InferenceSession(MODEL, options)
+
+
+@pytest.mark.parametrize(
+    ("providers", "provider_options"), [(CPU, None), ([CPU], []), ([CPU], {}), ([CPU], [None])]
+)
+@pytest.mark.filterwarnings("ignore:.*provider")  # ORT takes a lone name letter by letter
+def test_loose_spellings_that_programs_get_away_with(ort, providers, provider_options):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = -1
+    session = ort.InferenceSession(MODEL, options, providers, provider_options)
+    assert session.get_providers() == [CPU]
+    assert_same(session.run(None, {"x": X}), EXPECTED)

@@ -198,3 +198,27 @@ def test_values_on_a_device(device, computes_there):
     tensor = coo(compat, device=device)
     assert tensor.device_name() == device
     assert_same(tensor.values(), VALUES)
+
+
+def test_coordinates_may_be_flattened(ort):
+    indices = coo(ort, indices=(0, 1, 2, 0, 2, 2)).as_coo_view().indices()
+    assert indices.tolist() == [[0, 1], [2, 0], [2, 2]]
+
+
+def test_a_strided_array_can_be_bound_by_its_address(ort):
+    value, session = ort.OrtValue.ortvalue_from_numpy(X[::-1]), ort.InferenceSession(MODEL)
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, X.shape, np.intp(value.data_ptr()))
+    binding.bind_output("z")
+    session.run_with_iobinding(binding)
+    assert_same(binding.copy_outputs_to_cpu(), [-X[::-1]])
+
+
+def test_arguments_of_the_wrong_class_are_named():
+    session = compat.InferenceSession(MODEL)
+    with pytest.raises(compat.InvalidArgument, match="OrtValue, not ndarray"):
+        session.io_binding().bind_ortvalue_output("y", X)
+    with pytest.raises(compat.InvalidArgument, match="IOBinding, not dict"):
+        session.run_with_iobinding({"x": X})
+    with pytest.raises(compat.InvalidArgument, match="OrtDevice, not str"):
+        compat.SparseTensor.sparse_coo_from_numpy(DENSE.shape, VALUES, [1, 6, 8], "cpu")
