@@ -6,6 +6,7 @@ A worker that is asleep or not scheduled holds no task, so it delays nobody.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -42,6 +43,7 @@ class Team:
     def __init__(self, size: int = 1) -> None:
         self.size = size
         self._crew: _Crew | None = None
+        self._lead: Kernel | None = None  # A cached_property has a lock that a fork can strand.
 
     def activate(self) -> _Activation:
         """Make this the `current_team()` inside a `with` block."""
@@ -54,13 +56,14 @@ class Team:
         """
         first, stop = (0, script.stage_count) if stages is None else (stages.start, stages.stop)
         arguments = (script.address, first, stop, slots, scratch, script.scratch_bytes)
+        lead = self._lead = self._lead or _lead()
         crew = self._ready_crew() if self.size > 1 and script.is_parallel else None
         if crew is None or crew.lock.locked():
-            self._lead.call(0, *arguments)
+            lead.call(0, *arguments)
             return
         with crew.lock:
             crew.wake()
-            self._lead.call(crew.board_address, *arguments)
+            lead.call(crew.board_address, *arguments)
 
     def run_stages(self, *stages: Stage) -> None:
         """Run, once, stages whose addresses are all absolute."""
@@ -72,10 +75,6 @@ class Team:
     def close(self) -> None:
         """End the workers. They start again if the team is used."""
         self._crew = None
-
-    @functools.cached_property
-    def _lead(self) -> Kernel:
-        return _lead()
 
     def _ready_crew(self) -> _Crew:
         crew = self._crew
@@ -113,8 +112,12 @@ class _Crew:
         board.fill(0)
         self._board = board
         self.board_address = address_of(board)
-        self._workers = [_Worker(board, number) for number in range(1, size)]
+        self._workers: list[_Worker] = []
         weakref.finalize(self, _dismiss, self._workers, self.process)
+        # At a limit on threads, or while Python exits, those that did start do all the work.
+        with contextlib.suppress(RuntimeError):
+            for number in range(1, size):
+                self._workers.append(_Worker(board, number))
 
     def wake(self) -> None:
         for worker in self._workers:

@@ -42,6 +42,7 @@ class Region(Step):
         self._once = [node for node in graph.nodes if node in once]
         self._fused = [node for node in graph.nodes if isinstance(node, FusedNode)]
         self._binder = RegionBinder(graph, once, settings.threads)
+        self._rows = self._generated_rows()
         self._bindings: dict[Hashable, BoundRegion | None] = {}
         self._twins: dict[Obstacle, Twin] = {}
         self._latest_twin: Twin | None = None  # if the latest run needed one
@@ -130,8 +131,7 @@ class Region(Step):
     def _part(self, graph: Graph) -> Region:
         return Region(graph, set(), self._settings, self._workspaces)
 
-    @functools.cached_property
-    def _rows(self) -> list[ExplainRow]:
+    def _generated_rows(self) -> list[ExplainRow]:
         rows = [_row(node, self._graph) for node in self._fused]
         if self._once:
             first, count = self._once[0], len(self._once)

@@ -80,3 +80,11 @@ def test_activation_nests():
             assert current_team() is inner
         assert current_team() is outer
     assert current_team().size == 1
+
+
+def test_a_team_works_when_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    check(Team(3))
