@@ -104,7 +104,7 @@ def test_a_very_large_thin_weight_on_either_side(operands, width):
     )
     assert_same(session.run(None, {"x": x})[0], w @ x if operands == "w x" else x @ w)
     (row,) = session.explain()
-    assert (row.kind, row.weights) == ("sparse", ("w",))
+    assert (row.op_type, row.kind, row.weights) == ("MatMul", "sparse", ("w",))
     assert row.weight_bytes < 20 * w.nnz
 
 

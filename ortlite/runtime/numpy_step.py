@@ -65,7 +65,7 @@ class NumpyStep(Step):
         slow = "ortlite has no kernel for it, so onnx's slow reference evaluator runs it"
         return ExplainRow(
             self._node.name,
-            self._node.op_type,
+            self._node.written_as or self._node.op_type,
             self._prepared.kind,
             weights=tuple(self._weights),
             density=count_nonzeros(largest) / largest.size
