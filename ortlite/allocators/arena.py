@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from ortlite.framework.allocator import Allocator, Buffer, format_bytes
@@ -57,11 +58,11 @@ class Arena(Allocator):
 
     def __init__(self, source: Allocator, limit: int | None = None) -> None:
         check_type(source, Allocator, "an arena's source")
-        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        if limit is not None and not (isinstance(limit, Integral) and limit >= 0):
             raise invalid_argument(f"an arena's limit is a count of bytes or None, not {limit!r}")
         super().__init__(source.device, source.alignment)
         self.source = source
-        self.limit = limit
+        self.limit = None if limit is None else int(limit)
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._regions: dict[int, _Region] = {}
@@ -131,7 +132,8 @@ class Arena(Allocator):
         if self.limit is not None and size > room:
             raise MemoryError(
                 f"the arena is limited to {format_bytes(self.limit)}, "
-                f"and {format_bytes(self._in_use)} are in use"
+                f"{format_bytes(self._in_use)} are in use, and blocks are multiples of "
+                f"{self.alignment} bytes"
             )
         generous = min(max(self._reserved, _SMALLEST_REGION), _LARGEST_SHARED_REGION, room)
         try:

@@ -13,6 +13,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.device import Device
 from ortlite.framework.status import Error, StatusCode
 
+WARP = 32  # threads that run in step
 GROUP_SIZE = 256  # threads in a work group (CUDA: a block), for every kernel
 
 

@@ -15,6 +15,14 @@ class Device:
     kind: str
     index: int = 0
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or not re.fullmatch(r"\w+", self.kind):
+            raise invalid_argument(
+                f"a device's kind is one word, not {self.kind!r}; Device.parse reads 'cuda:1'"
+            )
+        if not isinstance(self.index, int) or self.index < 0:
+            raise invalid_argument(f"a device's index is an int from 0, not {self.index!r}")
+
     @staticmethod
     def parse(name: str | Device) -> Device:
         """The device that a name such as "cpu", "opencl" or "cuda:1" stands for."""

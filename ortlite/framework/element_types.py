@@ -50,7 +50,7 @@ DTYPES: dict[int, DType] = {
     code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in _NAMES.items()
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
 
 def dtype_of(code: int) -> DType:
@@ -110,7 +110,7 @@ def nonzero_mask(array: Array) -> npt.NDArray[np.bool_]:
     """Where `array` is not zero. -0.0 and "" are zero; NaN is not."""
     if array.dtype == STRING:
         return np.asarray(array != "")
-    if array.dtype in _HALF_FLOATS:
+    if array.dtype in HALF_FLOATS:
         # NumPy would widen these one element at a time.
         return np.asarray(array.view(np.uint16) & 0x7FFF != 0)
     with np.errstate(invalid="ignore"):  # a signalling NaN

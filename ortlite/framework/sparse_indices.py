@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from ortlite.framework.allocator import MAX_RANK, check_allocation
+from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import STRING, DType, as_array
 from ortlite.framework.status import invalid_argument
@@ -21,13 +21,6 @@ Duplicates: TypeAlias = Literal["error", "sum", "last"]
 def compressed_index_type(shape: Shape, count: int) -> DType:
     """The type of the indices and the row pointer of CSR or BSR with `count` entries."""
     return np.dtype(np.int32 if max(*shape, count) < 2**31 else np.int64)
-
-
-def check_dense_shape(shape: Shape) -> None:
-    if len(shape) > MAX_RANK:
-        raise invalid_argument(f"the shape has {len(shape)} dimensions; the limit is {MAX_RANK}")
-    if math.prod(filter(None, shape)) >= 2**63:
-        raise invalid_argument(f"the shape {shape} has more elements than int64 can count")
 
 
 def block_grid(shape: Shape, block_shape: Shape) -> Shape:
@@ -81,6 +74,19 @@ def compress_rows(positions: Array, shape: Shape) -> tuple[Array, Array]:
     return indices, indptr.astype(index_type, copy=False)
 
 
+def sort_positions(positions: Array) -> tuple[Array, Array]:
+    """Flat positions in order, and where each was. Equal ones keep their order."""
+    bits = len(positions).bit_length()
+    if int(positions.max(initial=0)).bit_length() + bits > 63:
+        order = np.argsort(positions, kind="stable")
+        return positions[order], order
+    # Sorting values is vectorised, and several times quicker than any argsort.
+    keys = positions.astype(np.int64, copy=False) << bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    return keys >> bits, keys & ((1 << bits) - 1)
+
+
 def canonical_coo(
     values: Array, indices: object, shape: Shape, duplicates: Duplicates
 ) -> tuple[Array, Array]:
@@ -93,13 +99,11 @@ def canonical_coo(
             f"they must be [nnz] or [nnz, {len(shape)}]"
         )
     check_count(values, given)
-    context = f"the shape is {shape}"
     if given.ndim == 1:
-        _check_range(given, math.prod(shape), "index", context)
+        _check_range(given, math.prod(shape), "index", f"the shape is {shape}")
     else:
-        for axis, size in enumerate(shape):
-            name = ("row", "column")[axis] if len(shape) == 2 else f"axis-{axis} index"
-            _check_range(given[:, axis], size, name, context)
+        for axis in range(len(shape)):
+            check_axis(given[:, axis], axis, shape)
 
     own = given.astype(np.int64, order="C")
     positions = own if own.ndim == 1 else to_positions(own, shape)
@@ -160,6 +164,11 @@ def check_count(values: Array, indices: Array) -> None:
         raise invalid_argument(f"there are {len(values)} {noun} but {len(indices)} indices")
 
 
+def check_axis(indices: Array, axis: int, shape: Shape) -> None:
+    name = ("row", "column")[axis] if len(shape) == 2 else f"axis-{axis} index"
+    _check_range(indices, shape[axis], name, f"the shape is {shape}")
+
+
 def _check_range(indices: Array, size: int, name: str, context: str) -> None:
     if indices.size and (int(indices.min()) < 0 or int(indices.max()) >= size):
         entry = int(np.argmax((indices < 0) | (indices >= size)))
@@ -188,8 +197,8 @@ def check_row_pointer(pointer: Array, rows: int, count: int) -> None:
 def _sort_entries(
     positions: Array, values: Array, shape: Shape, duplicates: Duplicates
 ) -> tuple[Array, Array]:
-    order = np.argsort(positions, kind="stable")
-    positions, values = positions[order], values[order]
+    positions, order = sort_positions(positions)
+    values = values[order]
     repeats = positions[1:] == positions[:-1]
     if not repeats.any():
         return positions, values

@@ -10,15 +10,18 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ortlite.framework.allocator import Allocator
+from ortlite.framework.allocator import Allocator, check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType, as_element_array
 from ortlite.framework.sparse_indices import (
     Duplicates,
+    as_indices,
     canonical_coo,
     canonical_rows,
-    check_dense_shape,
+    check_axis,
+    check_count,
+    check_row_pointer,
     compressed_index_type,
     to_coordinates,
 )
@@ -50,7 +53,7 @@ class SparseTensor:
     _shape: Shape
     _parts: tuple[Tensor, ...]
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         raise invalid_argument(
             "make a SparseTensor with SparseTensor.from_coo, from_csr, from_bsr or from_scipy"
         )
@@ -100,14 +103,15 @@ class SparseTensor:
             raise invalid_argument(f"expected a scipy sparse array, not {type(matrix).__name__}")
         if matrix.format == "coo" or matrix.ndim != 2:
             coo = matrix.tocoo()
-            coordinates = np.stack(coo.coords, axis=1)
-            return SparseTensor.from_coo(coo.data, coordinates, coo.shape, duplicates=duplicates)
-        if matrix.format == "csc":
-            # scipy's own conversion trusts the indices, so check them first, as the transpose's.
-            arrays = matrix.data, matrix.indices, matrix.indptr
-            transpose = SparseTensor.from_csr(*arrays, matrix.shape[::-1], duplicates=duplicates)
-            matrix = transpose.to_scipy().T
-        if matrix.format != "bsr":
+            positions = _flat_positions(coo)
+            return SparseTensor.from_coo(coo.data, positions, coo.shape, duplicates=duplicates)
+        if matrix.format == "csc":  # scipy's conversion trusts the indices
+            rows = as_indices(matrix.indices, "the indices")
+            check_count(matrix.data, rows)
+            check_row_pointer(matrix.indptr, matrix.shape[1], len(rows))
+            check_axis(rows, 0, matrix.shape)
+        if matrix.format not in ("csr", "bsr"):
+            check_allocation((matrix.shape[0] + 1,), np.int64, "the row pointer")
             matrix = matrix.tocsr()
         build = SparseTensor.from_bsr if matrix.format == "bsr" else SparseTensor.from_csr
         return build(
@@ -247,9 +251,21 @@ def from_arrays(format: Format, shape: Shape, values: Array, *structure: Array) 
     )
 
 
+def _flat_positions(coo: Any) -> Array:
+    """Of the entries of a scipy COO array, whose coordinates are checked on the way."""
+    shape = as_shape(coo.shape)
+    positions = np.zeros(len(coo.data), np.int64)
+    for axis, coordinates in enumerate(coo.coords):
+        indices = as_indices(coordinates, "the indices")
+        check_count(coo.data, indices)
+        check_axis(indices, axis, shape)
+        positions *= shape[axis]
+        np.add(positions, indices, out=positions, dtype=np.int64, casting="unsafe")
+    return positions
+
+
 def _checked(format: Format, values: npt.ArrayLike, shape: Iterable[int]) -> tuple[Array, Shape]:
     data, shape = as_element_array(values, "the values"), as_shape(shape)
-    check_dense_shape(shape)
     check_rank(format, shape)
     rank = 3 if format == "bsr" else 1
     if data.ndim != rank:

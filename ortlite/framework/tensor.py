@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ortlite.framework.allocator import HOST, Allocator, Buffer, check_allocation
+from ortlite.framework.allocator import HOST, MAX_RANK, Allocator, Buffer, check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import STRING, DType, as_element_array, element_type, zeros
@@ -35,7 +35,7 @@ class Tensor:
     _shape: Shape
     _writeable: bool
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         raise invalid_argument("make a Tensor with Tensor.from_numpy, from_dlpack or empty")
 
     @staticmethod
@@ -58,6 +58,7 @@ class Tensor:
     @staticmethod
     def from_buffer(buffer: Buffer, dtype: npt.DTypeLike, shape: Iterable[int]) -> Tensor:
         """A contiguous tensor of numbers at the start of `buffer`."""
+        check_type(buffer, Buffer, "the buffer")
         shape, dtype = as_shape(shape), element_type(dtype)
         if dtype == STRING:
             raise invalid_argument("a buffer cannot hold strings; use Tensor.from_numpy")
@@ -209,12 +210,18 @@ def as_shape(shape: Iterable[int]) -> Shape:
         raise invalid_argument(f"a shape is a sequence of integers, not {shape!r}") from None
     if sizes and min(sizes) < 0:
         raise invalid_argument(f"the shape {sizes} has a negative size")
+    if len(sizes) > MAX_RANK:
+        raise invalid_argument(f"the shape has {len(sizes)} dimensions; the limit is {MAX_RANK}")
+    if math.prod(filter(None, sizes)) >= 2**63:
+        raise invalid_argument(f"the shape {sizes} has more elements than int64 can count")
     return sizes
 
 
-def check_allocator(allocator: Allocator, dtype: DType) -> None:
+def check_allocator(allocator: Allocator, dtype: DType, what: str = "the allocator") -> None:
     """Raise unless `allocator` is one, and can hold elements of this type."""
-    check_type(allocator, Allocator, "the allocator")
+    if isinstance(allocator, str):
+        raise invalid_argument(f"{what} must be an Allocator; pass get_allocator({allocator!r})")
+    check_type(allocator, Allocator, what)
     if dtype == STRING and not allocator.device.is_host:
         raise invalid_argument(f"strings live on the CPU only, not on {allocator.device}")
 
@@ -227,4 +234,4 @@ def dlpack_device(source: Any) -> Device:
     if code not in _DLPACK_KINDS:
         raise not_implemented(f"DLPack's device type {int(code)} is not supported")
     kind = _DLPACK_KINDS[code]
-    return Device(kind, 0 if kind == "cpu" else index)
+    return Device(kind, 0 if kind == "cpu" else int(index))

@@ -21,7 +21,7 @@ from ortlite.kernels.cpu.single import run_single
 from ortlite.kernels.cpu.transposed import TransposedConvolution, phases_of
 from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.kernels.numpy.convolution import backward_data, backward_weights, forward
-from ortlite.kernels.sparse.entries import transposed
+from ortlite.sparse.host import transposed
 
 
 def convolve(problem: ConvolutionProblem, a: Array, b: Array | SparseTensor) -> Array:

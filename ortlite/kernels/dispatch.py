@@ -14,6 +14,7 @@ import numpy as np
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, StatusCode, invalid_graph
+from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.graph.schemas import find_schema
 from ortlite.kernels.reference import reference_kernel
@@ -185,7 +186,7 @@ def _unscalar(value: Any) -> Any:
 
 
 def _describe(value: Any) -> str:
-    if isinstance(value, np.ndarray | SparseTensor):
+    if isinstance(value, np.ndarray | Tensor | SparseTensor):
         prefix = "sparse " if isinstance(value, SparseTensor) else ""
         return f"{prefix}{'string' if value.dtype == object else value.dtype} {value.shape}"
     if isinstance(value, list):

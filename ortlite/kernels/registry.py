@@ -20,14 +20,15 @@ from typing import Any, Literal, TypeVar
 from ortlite.graph.ir import Node
 
 Family = Literal["numpy", "sparse"]
-F = TypeVar("F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 
 
 @dataclass(frozen=True)
 class Kernel:
     """Serves from opset `since` until the operator's next kernel of the same family."""
 
-    function: Callable[..., Any]
+    function: Function
     since: int
 
 
@@ -60,6 +61,32 @@ def sparse_kernel(op_type: str, *, since: int = 1, domain: str = "") -> Callable
     dense copies.
     """
     return _register("sparse", op_type, since=since, domain=domain)
+
+
+def dense_or_sparse(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Register one function as both the NumPy and the sparse kernel of an operator."""
+
+    def register(function: F) -> F:
+        kernel(op_type, since=since, domain=domain)(function)
+        return sparse_kernel(op_type, since=since, domain=domain)(function)
+
+    return register
+
+
+def extends(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
+    """Register `rule(dense_kernel, *inputs, **attributes)` as the operators' sparse kernel.
+
+    The rule gets the NumPy kernel of the node's opset, so that no meaning is written twice.
+    """
+
+    def register(rule: Function) -> Function:
+        for op_type in op_types:
+            for dense in numpy_kernels(op_type, domain):
+                bound = functools.wraps(dense.function)(functools.partial(rule, dense.function))
+                sparse_kernel(op_type, since=dense.since, domain=domain)(bound)
+        return rule
+
+    return register
 
 
 @functools.cache

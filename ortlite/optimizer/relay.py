@@ -14,9 +14,9 @@ from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.numpy.relay_sparse import read_filters, read_matrix, without_padding
 from ortlite.kernels.numpy.relay_unary import DOMAIN
-from ortlite.kernels.sparse.entries import dense, transposed
+from ortlite.kernels.sparse.entries import dense
 from ortlite.optimizer.emitter import Emitter
-from ortlite.sparse.host import from_linear_entries, linear_entries
+from ortlite.sparse.host import from_linear_entries, linear_entries, transposed
 
 _NAMESAKES = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sigmoid", "sin", "sqrt", "tanh")
 _TWINS = {name: name.capitalize() for name in _NAMESAKES} | {

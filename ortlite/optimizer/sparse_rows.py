@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.sparse.entries import transposed
 from ortlite.optimizer.emitter import OPSET, Emitter
 from ortlite.optimizer.fusion import candidates
-from ortlite.sparse.host import as_csr
+from ortlite.sparse.host import as_csr, transposed
 
 _ROWS_PER_ENTRY = 8  # Beyond this, the row pointer would outweigh the entries.
 
@@ -30,6 +29,7 @@ def store_weights_by_rows(graph: Graph) -> None:
             is_transposed = bool(node.attributes.get(flag))
             flips = is_transposed != (position == 1) and _can_be_gemm(node, graph)
             if flips:
+                node.written_as = node.written_as or node.op_type
                 node.op_type, node.version = "Gemm", max(node.version, OPSET)
                 node.attributes[flag] = int(not is_transposed)
             if (name, flips) not in stored:

@@ -135,7 +135,7 @@ def _check_arguments(
     check_type(cpu_allocator, Allocator, "cpu_allocator")
     if not cpu_allocator.device.is_host:
         raise invalid_argument(f"cpu_allocator is on {cpu_allocator.device}, not on the CPU")
-    check_allocator(dst_allocator, src.dtype)
+    check_allocator(dst_allocator, src.dtype, "dst_allocator")
 
 
 def _to_sparse(

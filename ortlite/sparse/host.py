@@ -1,6 +1,8 @@
-"""Conversions within host memory. They raise, and none goes through a dense copy unasked."""
+"""Conversions and rearrangements in host memory. They raise, and make no dense copy unasked."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +13,12 @@ from ortlite.framework.sparse_indices import (
     block_grid,
     compress_rows,
     expand_rows,
+    sort_positions,
     to_coordinates,
     to_positions,
 )
 from ortlite.framework.sparse_tensor import SparseTensor, check_rank, from_arrays, parts_of
+from ortlite.framework.status import invalid_argument
 from ortlite.sparse.scan import scan_blocks, scan_flat, scan_rows
 
 
@@ -65,9 +69,33 @@ def from_linear_entries(positions: Array, values: Array, shape: Shape) -> Sparse
     return from_arrays("coo", shape, values, positions)
 
 
-def from_csr_arrays(values: Array, indices: Array, indptr: Array, shape: Shape) -> SparseTensor:
-    """CSR from rows whose columns are in range, sorted and unique. Checks nothing."""
-    return from_arrays("csr", shape, values, indices, indptr)
+def from_unsorted(positions: Array, values: Array, shape: Shape) -> SparseTensor:
+    """The same, from positions in any order."""
+    positions, order = sort_positions(positions)
+    return from_linear_entries(positions, values[order], shape)
+
+
+def reshaped(x: Array | SparseTensor, shape: Shape) -> Array | SparseTensor:
+    if not isinstance(x, SparseTensor):
+        return x.reshape(shape)
+    return x if shape == x.shape else from_linear_entries(*linear_entries(x), shape)
+
+
+def transposed(x: Array | SparseTensor, perm: Sequence[int] | None = None) -> SparseTensor:
+    """As `np.transpose`, but the result is COO."""
+    shape = outline(x).transpose(perm).shape
+    positions, values = linear_entries(x)
+    if x.ndim < 2 or positions.size == 0:
+        return from_linear_entries(positions, values, shape)
+    coordinates = np.unravel_index(positions, x.shape)
+    axes = reversed(range(x.ndim)) if perm is None else perm
+    moved = np.ravel_multi_index([coordinates[axis] for axis in axes], shape)
+    return from_unsorted(moved, values, shape)
+
+
+def outline(x: Array | SparseTensor) -> Array:
+    """An array of x's shape that takes no memory, for functions that look only at shapes."""
+    return np.broadcast_to(np.False_, x.shape)
 
 
 def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
@@ -78,6 +106,8 @@ def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
 
 def as_coo(source: Array | SparseTensor, *, linear_index: bool = True) -> SparseTensor:
     """`source` as COO, with flat positions or with coordinates."""
+    if not isinstance(linear_index, int | np.integer | np.bool_):
+        raise invalid_argument(f"linear_index must be True or False, not {linear_index!r}")
     positions, values = linear_entries(source)
     indices = positions if linear_index else to_coordinates(positions, source.shape)
     return from_arrays("coo", source.shape, values, indices)
@@ -124,5 +154,5 @@ def _block_entries(tensor: SparseTensor) -> tuple[Array, Array]:
     block_columns = tensor.indices.numpy().astype(np.int64)
     corners = _block_rows(tensor) * (height * tensor.shape[1]) + block_columns * width
     positions = corners[owners] + rows * tensor.shape[1] + columns
-    order = np.argsort(positions, kind="stable")
-    return positions[order], blocks[owners, rows, columns][order]
+    positions, order = sort_positions(positions)
+    return positions, blocks[owners, rows, columns][order]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ortlite.devices.driver import WARP
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import zeros
@@ -20,8 +21,6 @@ from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_csr
-
-WARP = 32
 
 
 def pad_rows(data: Any, indices: Any = None, indptr: Any = None) -> tuple[Array, Array, Array]:

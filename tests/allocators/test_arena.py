@@ -191,3 +191,10 @@ def test_each_memory_has_one_shared_arena(memory):
 def test_an_unknown_name_lists_the_known_ones(name):
     with pytest.raises(Error, match=f"{name}.*'pinned'"):
         get_allocator(name)
+
+
+def test_a_limit_counts_whole_blocks():
+    arena = Arena(HostAllocator(), limit=np.int64(1000))
+    with pytest.raises(Error, match="multiples of 64 bytes"):
+        arena.allocate(1000)
+    assert arena.allocate(960).nbytes == 960

@@ -83,3 +83,9 @@ def test_device_names():
     for name in ("", "cuda:", "cuda:-1", 0):
         with pytest.raises(Error, match="names no device"):
             Device.parse(name)
+
+
+@pytest.mark.parametrize(("arguments", "fault"), [(["cuda:1"], "parse"), (["cuda", -1], "index")])
+def test_a_device_is_a_word_and_an_index(arguments, fault):
+    with pytest.raises(Error, match=fault):
+        Device(*arguments)

@@ -169,6 +169,30 @@ def test_scipy_input_is_summed_checked_and_left_alone(build):
         SparseTensor.from_scipy(matrix)
 
 
+@pytest.mark.parametrize("format", ["coo", "csc"])
+def test_a_bad_scipy_index_is_named_by_its_own_axis(format):
+    matrix = scipy.sparse.csr_array([[0, 1.0, 0], [0, 0, 2.0]]).asformat(format)
+    (matrix.row if format == "coo" else matrix.indices)[1] = 2
+    with pytest.raises(Error, match=r"entry 1 has row 2, but the shape is \(2, 3\)"):
+        SparseTensor.from_scipy(matrix)
+
+
+def test_a_scipy_matrix_too_tall_for_a_row_pointer():
+    with pytest.raises(Error, match="the row pointer would take"):
+        SparseTensor.from_scipy(scipy.sparse.csc_array((10**12, 3)))
+
+
+@pytest.mark.parametrize("side", [7, 2**27, 2**28, 2**31 - 1])
+def test_the_last_duplicate_wins_at_any_size(side):
+    """Small positions are sorted with the entry's number in their low bits, and large ones not."""
+    points = np.random.default_rng(4).choice(np.int32([0, 3, side - 1]), (2, 200))
+    matrix = scipy.sparse.coo_array((np.arange(200.0), tuple(points)), (side, side))
+    last = sorted({(row, column): n for n, (row, column) in enumerate(points.T.tolist())}.items())
+    tensor = SparseTensor.from_scipy(matrix, duplicates="last")
+    assert tensor.indices.numpy().tolist() == [row * side + column for (row, column), _ in last]
+    assert tensor.values.numpy().tolist() == [number for _, number in last]
+
+
 @pytest.mark.parametrize(("format", "block_shape"), FORMATS)
 def test_scipy_shares_the_values(format, block_shape):
     array, _ = random_array(np.random.default_rng(3), (4, 9))

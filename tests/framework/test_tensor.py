@@ -61,6 +61,10 @@ def test_a_tensor_on_a_device_stays_there():
     ("call", "fault"),
     [
         (lambda: Tensor(np.ones(2)), "from_numpy"),
+        (lambda: Tensor(data=np.ones(2)), "from_numpy"),
+        (lambda: Tensor.from_buffer(b"1234", np.uint8, (4,)), "Buffer, not bytes"),
+        (lambda: Tensor.from_numpy(1.0).reshape((1,) * 65), "65 dimensions"),
+        (lambda: Tensor.from_numpy([]).reshape((0, 2**70)), "int64 can count"),
         (lambda: Tensor.empty((2, -1), np.float32), "negative"),
         (lambda: Tensor.empty((2.5,), np.float32), "sequence of integers"),
         (lambda: Tensor.empty((2,), "floaty"), "not an element type"),

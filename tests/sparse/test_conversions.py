@@ -139,11 +139,14 @@ def test_bad_arguments_give_a_status():
         "not SparseTensor": sparse.dense_tensor_to_sparse_coo(MANAGER, csr, CPU, CPU),
         "not Tensor": sparse.sparse_csr_to_dense_tensor(MANAGER, dense, CPU, CPU),
         "cpu_allocator must be": sparse.dense_tensor_to_sparse_csr(MANAGER, dense, "cpu", CPU),
+        "get_allocator('cpu')": sparse.dense_tensor_to_sparse_csr(MANAGER, dense, CPU, "cpu"),
+        "linear_index": sparse.dense_tensor_to_sparse_coo(MANAGER, dense, CPU, CPU, np.eye(2)),
         "not NoneType": sparse.dense_tensor_to_sparse_csr(MANAGER, dense, CPU, None),
         "is CSR, not COO": sparse.sparse_coo_to_dense_tensor(MANAGER, csr, CPU, CPU),
         "do not divide": sparse.dense_tensor_to_sparse_bsr(MANAGER, dense, CPU, CPU, (3, 2)),
         "two positive": sparse.sparse_tensor_to_sparse_bsr(MANAGER, csr, CPU, CPU, ()),
-        "int32": sparse.sparse_tensor_to_sparse_bsr(MANAGER, csr, CPU, CPU, (2**70, 1)),
+        "int32": sparse.sparse_tensor_to_sparse_bsr(MANAGER, csr, CPU, CPU, (2**40, 1)),
+        "int64": sparse.sparse_tensor_to_sparse_bsr(MANAGER, csr, CPU, CPU, (2**70, 1)),
         "integers, not 2": sparse.dense_tensor_to_sparse_bsr(MANAGER, dense, CPU, CPU, 2),
     }
     for fault, status in faults.items():

@@ -23,8 +23,8 @@ from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, bind_plan, 
 from ortlite.kernels.cpu.stencils import add_stencil
 from ortlite.kernels.cpu.taps import planes_for
 from ortlite.kernels.cpu.views import View
-from ortlite.kernels.sparse.entries import reshaped
 from ortlite.kernels.windows import Axis
+from ortlite.sparse.host import reshaped
 
 # The loop counts for the shapes of an input and a weight.
 Lowering: TypeAlias = Callable[[Shape, Shape], LoopCounts]

@@ -24,8 +24,7 @@ from ortlite.kernels.cpu.multiply import (
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
-from ortlite.kernels.sparse.entries import transposed
-from ortlite.sparse.host import as_csr
+from ortlite.sparse.host import as_csr, transposed
 
 _SHARED_LANES = 4 * PANEL
 _OWN_LANES = 40

@@ -13,14 +13,13 @@ import numpy as np
 from ortlite.allocators import get_allocator
 from ortlite.data_transfer import default_manager
 from ortlite.devices.discovery import get_driver
-from ortlite.devices.driver import GROUP_SIZE, Argument, Pointer
+from ortlite.devices.driver import GROUP_SIZE, WARP, Argument, Pointer
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
 from ortlite.framework.status import not_implemented
 from ortlite.framework.tensor import Tensor
 
-WARP = 32
 WARPS = GROUP_SIZE // WARP
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 2**16  # kernels count in ints, and their last group overshoots

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import INT32, WARP, Source, axes, divide_up, empty, launch
+from ortlite.kernels.device.launch import INT32, Source, axes, divide_up, empty, launch
 
 
 def strides_of(shape: Shape) -> Shape:

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ortlite.devices.driver import GROUP_SIZE
+from ortlite.devices.driver import GROUP_SIZE, WARP
 from ortlite.framework.arrays import Shape
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import WARP, WARPS, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import WARPS, Source, divide_up, empty, launch
 from ortlite.kernels.device.layout import (
     broadcast_shape,
     broadcast_strides,

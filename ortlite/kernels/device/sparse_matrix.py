@@ -7,25 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
-from ortlite.framework.sparse_indices import to_coordinates, to_positions
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import (
-    INT32,
-    WARP,
-    WARPS,
-    Source,
-    check_size,
-    divide_up,
-    empty,
-    launch,
-)
+from ortlite.kernels.device.launch import INT32, WARPS, Source, check_size, divide_up, empty, launch
 from ortlite.kernels.device.layout import zeros
 from ortlite.sparse.everyday import to_device
-from ortlite.sparse.host import as_bsr, as_csr, from_linear_entries, linear_entries
+from ortlite.sparse.host import as_bsr, as_csr, linear_entries, reshaped, transposed
 from ortlite.sparse.padding import pad_rows
 
 # Blocks let a thread use each load for four rows, and padding lets it load four entries at once.
@@ -82,13 +73,9 @@ def sparse_source(dtype: DType, block_shape: Shape, rows_per_thread: int, padded
 
 def as_rows(weight: Array | SparseTensor, order: Shape) -> SparseTensor:
     """Host CSR of the weight with its axes in this order: the first makes the rows."""
-    shape = tuple(weight.shape[axis] for axis in order)
-    positions, values = linear_entries(weight)
     if order != tuple(sorted(order)):
-        positions = to_positions(to_coordinates(positions, weight.shape)[:, order], shape)
-        ranking = np.argsort(positions)
-        positions, values = positions[ranking], values[ranking]
-    return as_csr(from_linear_entries(positions, values, (shape[0], math.prod(shape[1:]))))
+        weight = transposed(weight, order)
+    return as_csr(reshaped(weight, (weight.shape[0], math.prod(weight.shape[1:]))))
 
 
 def pack(csr: SparseTensor, device: Device) -> SparseMatrix:

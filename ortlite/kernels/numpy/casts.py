@@ -6,13 +6,12 @@ import ml_dtypes
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.framework.element_types import dtype_of
+from ortlite.framework.element_types import STRING, dtype_of
 from ortlite.kernels.registry import kernel
 
 RoundMode = Literal["up", "down", "nearest"]
 
 _NATIVE = frozenset(map(np.dtype, "?efd" + np.typecodes["AllInteger"]))
-_STRING = np.dtype(object)
 _SCALE = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
@@ -42,11 +41,11 @@ def convert(
         return x
     if x.dtype in _NATIVE and dtype in _NATIVE:
         return x.astype(dtype)
-    if x.dtype == _STRING:
+    if x.dtype == STRING:
         return convert(_parse(x, dtype), dtype, saturate, round_mode)
     if x.dtype not in _NATIVE:  # ml_dtypes does not convert between all of its own types
         x = x.astype(np.int8 if "int" in x.dtype.name else np.float32)
-    if dtype == _STRING:
+    if dtype == STRING:
         return _format(x)
     if dtype == _SCALE:
         return _to_power_of_two(x, saturate, round_mode)

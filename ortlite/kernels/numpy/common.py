@@ -4,18 +4,15 @@ A kernel raises ValueError or IndexError for bad operands; the dispatcher adds t
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable
+from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+from ortlite.framework.element_types import HALF_FLOATS
+from ortlite.kernels.registry import F
 
 
 def widened(function: F) -> F:
@@ -24,7 +21,7 @@ def widened(function: F) -> F:
     @functools.wraps(function)
     def wrapper(*inputs: Any, **attributes: Any) -> Any:
         dtype = inputs[0].dtype
-        if dtype not in _HALVES:
+        if dtype not in HALF_FLOATS:
             return function(*inputs, **attributes)
         result = function(*(x if x is None else widen(x) for x in inputs), **attributes)
         if isinstance(result, tuple):
@@ -36,7 +33,7 @@ def widened(function: F) -> F:
 
 def widen(x: Array) -> Array:
     """16-bit floats as float32; other types as they are."""
-    return x.astype(np.float32) if x.dtype in _HALVES else x
+    return x.astype(np.float32) if x.dtype in HALF_FLOATS else x
 
 
 def _narrow(x: Array | None, dtype: np.dtype[Any]) -> Array | None:
@@ -59,6 +56,12 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def check_indices(indices: Array, axis: int, size: int) -> None:
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

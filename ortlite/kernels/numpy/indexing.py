@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import along, normalize_axis, scalar, widen
+from ortlite.framework.element_types import zeros
+from ortlite.kernels.numpy.common import along, check_indices, normalize_axis, scalar, widen
 from ortlite.kernels.registry import kernel
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -20,18 +21,12 @@ _COMBINERS: dict[str, np.ufunc] = {
 }
 
 
-def _check_indices(indices: Array, axis: int, size: int) -> None:
-    for index in (indices.min(), indices.max()) if indices.size else ():
-        if not -size <= index < size:
-            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
-
-
 @kernel("Gather")
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, x.ndim)
     if x.flags.c_contiguous and x.size:
         return x.take(indices, axis)
-    _check_indices(indices, axis, x.shape[axis])  # NumPy checks none for an empty result
+    check_indices(indices, axis, x.shape[axis])  # NumPy checks none for an empty result
     return np.asarray(x[along(axis, indices)], x.dtype)  # `take` would first copy all of x
 
 
@@ -148,8 +143,7 @@ def triangle(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
         raise ValueError("the input must have rank 2 or more")
     diagonals = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     edge = 0 if k is None else scalar(k, "k")
-    blank = np.array("" if x.dtype == object else 0, x.dtype)
-    return np.where(diagonals >= edge if upper else diagonals <= edge, x, blank)
+    return np.where(diagonals >= edge if upper else diagonals <= edge, x, zeros((), x.dtype))
 
 
 def reversed_steps(lengths: Array, steps: int) -> Array:

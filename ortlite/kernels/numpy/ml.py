@@ -7,19 +7,13 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
-from ortlite.kernels.registry import kernel
-from ortlite.kernels.sparse.entries import (
-    Operand,
-    combine,
-    dense,
-    dense_or_sparse,
-    map_entries,
-    reshaped,
-)
+from ortlite.kernels.numpy.activations import sigmoid
+from ortlite.kernels.registry import dense_or_sparse, kernel
+from ortlite.kernels.sparse.entries import Operand, combine, dense, map_entries
 from ortlite.kernels.sparse.gather import gather
 from ortlite.kernels.sparse.products import product
 from ortlite.kernels.sparse.reductions import sum_entries
-from ortlite.sparse.host import linear_entries
+from ortlite.sparse.host import linear_entries, reshaped
 
 DOMAIN = "ai.onnx.ml"
 
@@ -45,9 +39,7 @@ def linear_classifier(
         if post_transform == "LOGISTIC":
             return chosen, transform_scores(np.hstack([-scores, scores]), post_transform)
         both = np.hstack([1 - scores, scores])
-        return chosen, transform_scores(
-            both, post_transform
-        ) if post_transform == "PROBIT" else both
+        return chosen, transform_scores(both, "PROBIT") if post_transform == "PROBIT" else both
     if scores.shape[1] != labels.size:
         raise ValueError(
             f"it has coefficients for {scores.shape[1]} classes, but {labels.size} labels"
@@ -116,10 +108,8 @@ def array_feature_extractor(x: Operand, indices: Operand) -> Operand:
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[dict[Any, float]]:
-    labels, rows = (
-        class_labels(classlabels_int64s, classlabels_strings).tolist(),
-        dense(_as_rows(x)),
-    )
+    labels = class_labels(classlabels_int64s, classlabels_strings).tolist()
+    rows = dense(_as_rows(x))
     if rows.shape[1] != len(labels):
         raise ValueError(f"it has {len(labels)} labels, but each row has {rows.shape[1]} scores")
     return [dict(zip(labels, row.tolist(), strict=True)) for row in rows]
@@ -170,7 +160,7 @@ def transform_scores(scores: Array, post_transform: PostTransform) -> Array:
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":
-        return np.asarray(1 / (1 + np.exp(-scores)))
+        return sigmoid(scores)
     if post_transform == "PROBIT":
         from scipy import special
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.framework.element_types import zeros
 from ortlite.kernels.numpy.common import filled, integers, normalize_axis, result_shape
 from ortlite.kernels.registry import kernel
 
@@ -33,7 +34,7 @@ def pad(
         if kept.size == 0 and 0 not in shape:
             raise ValueError(f"no elements are left to repeat in mode {mode!r}")
         return np.pad(kept, added, mode) if kept.size else np.empty(shape, x.dtype)
-    blank = "" if x.dtype == object else 0
+    blank = zeros((), x.dtype)
     result = filled(shape, blank if value is None or not value.size else value.reshape(()), x.dtype)
     inside = (slice(at, at + size) for (at, _), size in zip(added, kept.shape, strict=True))
     result[tuple(inside)] = kept

@@ -14,8 +14,8 @@ from ortlite.kernels.numpy.casts import convert
 from ortlite.kernels.numpy.common import normalize_axis, spread
 from ortlite.kernels.numpy.convolution import conv
 from ortlite.kernels.onnx_convolution import Ints, check_bias
-from ortlite.kernels.registry import kernel
-from ortlite.kernels.sparse.entries import Operand, combine, dense, dense_or_sparse, map_entries
+from ortlite.kernels.registry import dense_or_sparse, kernel
+from ortlite.kernels.sparse.entries import Operand, combine, dense, map_entries
 from ortlite.kernels.sparse.products import matmul
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

@@ -5,9 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from ortlite.framework import element_types
+from ortlite.framework.allocator import MAX_RANK
 from ortlite.framework.arrays import Array
-from ortlite.framework.element_types import dtype_of
-from ortlite.kernels.numpy.common import filled, normalize_axis, result_shape, scalar
+from ortlite.framework.element_types import STRING, DType, dtype_of
+from ortlite.kernels.numpy import shapes
+from ortlite.kernels.numpy.common import filled, integers, normalize_axis, result_shape, scalar
 from ortlite.kernels.numpy.relay_unary import DOMAIN
 from ortlite.kernels.registry import kernel
 
@@ -43,10 +46,8 @@ def tile(x: Array, reps: Array) -> Array:
     counts = _integers(reps, "reps")
     if min(counts, default=0) < 0:
         raise ValueError(f"reps {counts} has a negative count")
-    rank = max(x.ndim, len(counts))
-    sizes, counts = [1] * (rank - x.ndim) + list(x.shape), [1] * (rank - len(counts)) + counts
-    shape = result_shape(map(math.prod, zip(sizes, counts, strict=True)), x.dtype)
-    return np.tile(x, counts) if all(shape) else np.empty(shape, x.dtype)
+    x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
+    return shapes.tile(x, np.array([1] * (x.ndim - len(counts)) + counts, np.int64))
 
 
 @kernel("broadcast_to", domain=DOMAIN)
@@ -61,18 +62,18 @@ def broadcast_to(x: Array, shape: Array) -> Array:
 
 @kernel("zeros", domain=DOMAIN)
 def zeros(shape: Array, *, dtype: int) -> Array:
-    return filled(_integers(shape, "shape"), 0, dtype_of(dtype))
+    return full(element_types.zeros((), dtype_of(dtype)), shape)
 
 
 @kernel("ones", domain=DOMAIN)
 def ones(shape: Array, *, dtype: int) -> Array:
-    return filled(_integers(shape, "shape"), 1, dtype_of(dtype))
+    return full(np.array(1), shape, dtype=dtype)
 
 
 @kernel("full", domain=DOMAIN)
 def full(value: Array, shape: Array, *, dtype: int | None = None) -> Array:
     element = dtype_of(dtype) if dtype else value.dtype
-    return filled(_integers(shape, "shape"), _single(value, "value"), element)
+    return filled(_integers(shape, "shape"), _single(value, "value", element), element)
 
 
 @kernel("one_hot", domain=DOMAIN)
@@ -82,11 +83,12 @@ def one_hot(
     _require_integers(indices, "indices")
     size, axis = _integer(depth, "depth"), normalize_axis(axis, indices.ndim + 1)
     shape = (*indices.shape[:axis], size, *indices.shape[axis:])
-    result = filled(shape, _single(off, "off"), dtype_of(dtype) if dtype else on.dtype)
+    element = dtype_of(dtype) if dtype else on.dtype
+    result = filled(shape, _single(off, "off", element, exact=not dtype), element)
     inside = (indices >= 0) & (indices < size)
     coordinates = list(np.argwhere(inside).T)
     coordinates.insert(axis, indices[inside])
-    result[tuple(coordinates)] = _single(on, "on")
+    result[tuple(coordinates)] = _single(on, "on", element)
     return result
 
 
@@ -120,8 +122,11 @@ def strided_slice(
 @kernel("sparse_to_dense", domain=DOMAIN)
 def sparse_to_dense(indices: Array, values: Array, default: Array, shape: Array) -> Array:
     _require_integers(indices, "indices")
-    result = filled(_integers(shape, "shape"), _single(default, "default"), values.dtype)
+    background = _single(default, "default", values.dtype, exact=True)
+    result = filled(_integers(shape, "shape"), background, values.dtype)
     points = indices.reshape(-1, 1) if indices.ndim < 2 else indices
+    if indices.shape == (0,):
+        points = indices.reshape(0, result.ndim)
     if points.shape[1:] != (result.ndim,):
         raise ValueError(
             f"a result of shape {result.shape} needs indices of shape [n, {result.ndim}]"
@@ -139,8 +144,8 @@ def sparse_to_dense(indices: Array, values: Array, default: Array, shape: Array)
 
 @kernel("expand_dims", domain=DOMAIN)
 def expand_dims(x: Array, axis: Array, *, num_newaxis: int = 1) -> Array:
-    if not 0 <= num_newaxis <= 64 - x.ndim:
-        raise ValueError(f"num_newaxis is {num_newaxis}, but must be from 0 to {64 - x.ndim}")
+    if not 0 <= num_newaxis <= MAX_RANK - x.ndim:
+        raise ValueError(f"num_newaxis is {num_newaxis}; use 0 to {MAX_RANK - x.ndim}")
     at = normalize_axis(_integer(axis, "axis"), x.ndim + 1)
     return x.reshape(x.shape[:at] + (1,) * num_newaxis + x.shape[at:])
 
@@ -165,7 +170,7 @@ def _integers(values: Array, name: str) -> list[int]:
     _require_integers(values, name)
     if values.ndim > 1:
         raise ValueError(f"{name} must be a vector, but has shape {values.shape}")
-    return list(values.reshape(-1).tolist())
+    return integers(values)
 
 
 def _integer(value: Array, name: str) -> int:
@@ -173,7 +178,16 @@ def _integer(value: Array, name: str) -> int:
     return int(scalar(value, name))
 
 
-def _single(value: Array, name: str) -> Array:
+def _single(value: Array, name: str, dtype: DType, *, exact: bool = False) -> Array:
+    """A scalar in the result's type. If `exact`, an integer type must hold it as it is."""
     if value.size != 1:
         raise ValueError(f"{name} must be a scalar, but has shape {value.shape}")
-    return value.reshape(())
+    if (value.dtype == STRING) != (dtype == STRING):
+        raise ValueError(f"{name} and the result must both be strings, or both numbers")
+    converted = value.reshape(()).astype(dtype)
+    if exact and dtype.kind in "biu" and converted.item() != value.item():
+        raise ValueError(
+            f"{name} is {value.item()}, which a result of {dtype} cannot hold; "
+            "give the other values a wider type"
+        )
+    return converted

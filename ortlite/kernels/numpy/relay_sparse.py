@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.element_types import nonzero_mask
@@ -16,11 +17,11 @@ from ortlite.framework.tensor import Tensor
 from ortlite.kernels.convolution_problem import FORWARD, ConvolutionProblem
 from ortlite.kernels.convolve import convolve
 from ortlite.kernels.numpy.relay_unary import DOMAIN
-from ortlite.kernels.sparse.entries import combine, dense_or_sparse, reshaped, transposed
+from ortlite.kernels.registry import dense_or_sparse
+from ortlite.kernels.sparse.entries import combine
 from ortlite.kernels.sparse.products import product
 from ortlite.sparse.everyday import to_dense, to_device
-from ortlite.sparse.host import as_csr, from_linear_entries, linear_entries
-from ortlite.sparse.padding import WARP
+from ortlite.sparse.host import as_csr, from_linear_entries, linear_entries, reshaped, transposed
 
 Dense: TypeAlias = Array | Tensor  # a Tensor is on a device
 Given: TypeAlias = Dense | SparseTensor

@@ -1,16 +1,17 @@
 """TVM Relay's unary operators. A sparse operand stays sparse where 0 is taken to 0."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.framework.element_types import code_of, dtype_of
+from ortlite.framework.element_types import STRING, code_of, dtype_of, zeros
+from ortlite.kernels.numpy.activations import sigmoid
 from ortlite.kernels.numpy.common import scalar, widened
 from ortlite.kernels.numpy.unary import erf
-from ortlite.kernels.sparse.entries import Operand, dense, dense_or_sparse, map_entries
+from ortlite.kernels.registry import dense_or_sparse
+from ortlite.kernels.sparse.entries import Operand, dense, map_entries
 
 DOMAIN = "ai.ortlite"
 
@@ -75,7 +76,7 @@ _ELEMENTWISE: dict[str, Elementwise] = {
     "ones_like": np.ones_like,
     "round": _rounding(_round_half_away),
     "rsqrt": _real(lambda x: 1 / np.sqrt(x)),
-    "sigmoid": _real(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
+    "sigmoid": _real(sigmoid),
     "sign": lambda x: np.where(np.isnan(x), x.dtype.type(0), np.sign(x)),
     "sin": _real(np.sin),
     "sinh": _real(np.sinh),
@@ -83,11 +84,23 @@ _ELEMENTWISE: dict[str, Elementwise] = {
     "tan": _real(np.tan),
     "tanh": _real(np.tanh),
     "trunc": _rounding(np.trunc),
-    "zeros_like": np.zeros_like,
+    "zeros_like": lambda x: zeros(x.shape, x.dtype),
 }
 
+
+def _register_elementwise(name: str, function: Elementwise) -> None:
+    @dense_or_sparse(name, domain=DOMAIN)
+    def elementwise(x: Operand) -> Operand:
+        if x.dtype == STRING and name not in ("copy", "zeros_like"):
+            raise ValueError("it is not defined for strings")
+        try:
+            return map_entries(function, x)
+        except TypeError:  # NumPy has no loop for the type
+            raise ValueError(f"it is not defined for {x.dtype}; convert x with astype()") from None
+
+
 for _name, _function in _ELEMENTWISE.items():
-    dense_or_sparse(_name, domain=DOMAIN)(functools.partial(map_entries, _function))
+    _register_elementwise(_name, _function)
 
 
 @dense_or_sparse("clip", domain=DOMAIN)

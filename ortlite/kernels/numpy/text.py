@@ -7,9 +7,8 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import filled
+from ortlite.kernels.numpy.ml import DOMAIN
 from ortlite.kernels.registry import kernel
-
-ML = "ai.onnx.ml"
 
 
 @kernel("StringNormalizer")
@@ -54,7 +53,7 @@ def _look_up(x: Array, keys: Iterable[Any], values: Array, default: Any) -> Arra
     return np.array(found, values.dtype).reshape(x.shape)
 
 
-@kernel("LabelEncoder", since=2, domain=ML)
+@kernel("LabelEncoder", since=2, domain=DOMAIN)
 def label_encoder(
     x: Array,
     *,
@@ -89,7 +88,7 @@ def _only(role: str, *lists: Array | None) -> Array:
     return given[0]
 
 
-@kernel("CategoryMapper", domain=ML)
+@kernel("CategoryMapper", domain=DOMAIN)
 def category_mapper(
     x: Array,
     *,
@@ -103,7 +102,7 @@ def category_mapper(
     return _look_up(x, cats_int64s.tolist(), cats_strings, default_string)
 
 
-@kernel("LabelEncoder", domain=ML)
+@kernel("LabelEncoder", domain=DOMAIN)
 def label_encoder_1(
     x: Array, *, classes_strings: Array, default_int64: int = -1, default_string: str = "_Unused"
 ) -> Array:
@@ -116,7 +115,7 @@ def label_encoder_1(
     )
 
 
-@kernel("DictVectorizer", domain=ML)
+@kernel("DictVectorizer", domain=DOMAIN)
 def dict_vectorizer(
     x: dict[Any, Any],
     *,

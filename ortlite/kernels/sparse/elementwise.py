@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
-from ortlite.kernels.sparse.entries import Function, Operand, combine, extends, map_entries
+from ortlite.kernels.registry import Function, extends
+from ortlite.kernels.sparse.entries import Operand, combine, map_entries
 
-UNARY = """Abs Asin Asinh Atan Atanh Cast Ceil Celu Clip Elu Erf Floor Gelu HardSwish IsInf IsNaN
-LeakyRelu Mish Neg Relu Round Selu Shrink Sign Sin Sinh Softsign Sqrt Swish Tan Tanh
+UNARY = """Abs Asin Asinh Atan Atanh Cast Ceil Celu Clip Elu Erf Expm1 Floor Gelu HardSwish IsInf
+IsNaN LeakyRelu Log1p Mish Neg Relu Round Selu Shrink Sign Sin Sinh Softsign Sqrt Swish Tan Tanh
 ThresholdedRelu""".split()  # noqa: SIM905
-BINARY = "Add And BitwiseAnd Div Equal Greater Less Max Min Mul Or Pow PRelu Sub Sum Xor".split()  # noqa: SIM905
+BINARY = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
+LessOrEqual Max Min Mul Or Pow PRelu Sub Sum Xor""".split()  # noqa: SIM905
 
 
 @extends(*UNARY)

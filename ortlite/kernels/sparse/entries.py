@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,69 +12,13 @@ from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import nonzero_mask, zeros
 from ortlite.framework.sparse_tensor import SparseTensor
-from ortlite.kernels.registry import F, kernel, numpy_kernels, sparse_kernel
-from ortlite.sparse.host import densify, from_linear_entries, linear_entries, with_values
+from ortlite.sparse.host import densify, from_linear_entries, linear_entries, reshaped, with_values
 
 Operand: TypeAlias = Array | SparseTensor
-Function: TypeAlias = Callable[..., Any]
 
 # A result is better dense if it is this small, or has an entry in this many elements.
-SMALL_RESULT = 1 << 20
+_SMALL_RESULT = 1 << 20
 ELEMENTS_PER_ENTRY = 32
-
-
-def extends(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
-    """Register `rule(dense_kernel, *inputs, **attributes)` as the operators' sparse kernel.
-
-    The rule gets the NumPy kernel of the node's opset, so that no meaning is written twice.
-    """
-
-    def register(rule: Function) -> Function:
-        for op_type in op_types:
-            for dense in numpy_kernels(op_type, domain):
-                bound = functools.wraps(dense.function)(functools.partial(rule, dense.function))
-                sparse_kernel(op_type, since=dense.since, domain=domain)(bound)
-        return rule
-
-    return register
-
-
-def dense_or_sparse(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[F], F]:
-    """Register one function as both the NumPy and the sparse kernel of an operator."""
-
-    def register(function: F) -> F:
-        kernel(op_type, since=since, domain=domain)(function)
-        return sparse_kernel(op_type, since=since, domain=domain)(function)
-
-    return register
-
-
-def outline(x: Operand) -> Array:
-    """An array of x's shape that takes no memory, for functions that look only at shapes."""
-    return np.broadcast_to(np.False_, x.shape)
-
-
-def reshaped(x: Operand, shape: Shape) -> Operand:
-    if not isinstance(x, SparseTensor):
-        return x.reshape(shape)
-    return x if shape == x.shape else from_linear_entries(*linear_entries(x), shape)
-
-
-def transposed(x: SparseTensor, perm: Sequence[int] | None = None) -> SparseTensor:
-    shape = outline(x).transpose(perm).shape
-    positions, values = linear_entries(x)
-    if x.ndim < 2 or positions.size == 0:
-        return from_linear_entries(positions, values, shape)
-    coordinates = np.unravel_index(positions, x.shape)
-    axes = reversed(range(x.ndim)) if perm is None else perm
-    moved = np.ravel_multi_index([coordinates[axis] for axis in axes], shape)
-    return from_unsorted(moved, values, shape)
-
-
-def from_unsorted(positions: Array, values: Array, shape: Shape) -> SparseTensor:
-    """COO from flat positions that are in range and unique."""
-    order = np.argsort(positions)
-    return from_linear_entries(positions[order], values[order], shape)
 
 
 def dense(x: Operand) -> Array:
@@ -83,7 +26,7 @@ def dense(x: Operand) -> Array:
 
 
 def is_better_dense(shape: Shape, entries: int) -> bool:
-    return math.prod(shape) <= max(SMALL_RESULT, ELEMENTS_PER_ENTRY * entries)
+    return math.prod(shape) <= max(_SMALL_RESULT, ELEMENTS_PER_ENTRY * entries)
 
 
 def map_entries(function: Callable[[Array], Array], x: Operand) -> Operand:

@@ -10,14 +10,10 @@ import numpy as np
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
+from ortlite.kernels.numpy.common import check_indices, normalize_axis
 from ortlite.kernels.registry import sparse_kernel
-from ortlite.kernels.sparse.entries import (
-    Operand,
-    dense,
-    from_unsorted,
-    is_better_dense,
-)
-from ortlite.sparse.host import densify, from_linear_entries, linear_entries
+from ortlite.kernels.sparse.entries import Operand, dense, is_better_dense
+from ortlite.sparse.host import densify, from_linear_entries, from_unsorted, linear_entries
 
 
 @sparse_kernel("Gather")
@@ -33,7 +29,7 @@ def gather(table: SparseTensor, indices: Array, axis: int) -> Operand:
     A result that is small or well filled is dense, so that the layers after an embedding run on
     their dense kernels.
     """
-    axis = np.lib.array_utils.normalize_axis_index(axis, table.ndim)
+    axis = normalize_axis(axis, table.ndim)
     chosen = _resolve(indices.reshape(-1), table.shape[axis], axis)
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     if axis == 0:
@@ -46,12 +42,8 @@ def gather(table: SparseTensor, indices: Array, axis: int) -> Operand:
 def _resolve(indices: Array, size: int, axis: int) -> Array:
     if indices.dtype.kind not in "iu":
         raise invalid_argument(f"indices must be integers, not {indices.dtype}")
+    check_indices(indices, axis, size)
     indices = indices.astype(np.int64, copy=False)
-    outside = (indices < -size) | (indices >= size)
-    if outside.any():
-        raise invalid_argument(
-            f"index {indices[outside][0]} is out of range for axis {axis}, of size {size}"
-        )
     return np.where(indices < 0, indices + size, indices)
 
 

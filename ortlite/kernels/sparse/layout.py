@@ -11,18 +11,18 @@ import numpy as np
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
-from ortlite.kernels.registry import sparse_kernel
-from ortlite.kernels.sparse.entries import (
-    Function,
-    Operand,
-    dense,
-    extends,
+from ortlite.kernels.numpy.common import normalize_axis
+from ortlite.kernels.numpy.relay_unary import DOMAIN as RELAY
+from ortlite.kernels.registry import Function, extends, sparse_kernel
+from ortlite.kernels.sparse.entries import Operand, dense
+from ortlite.sparse.host import (
+    from_linear_entries,
     from_unsorted,
+    linear_entries,
     outline,
     reshaped,
     transposed,
 )
-from ortlite.sparse.host import from_linear_entries, linear_entries
 
 
 @sparse_kernel("Identity")
@@ -36,7 +36,7 @@ def measure(function: Function, x: SparseTensor, **attributes: Any) -> Any:
 
 
 @extends("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-@extends("expand_dims", "reshape", "squeeze", domain="ai.ortlite")
+@extends("expand_dims", "reshape", "squeeze", domain=RELAY)
 def reshape(function: Function, x: Operand, *arguments: Any, **attributes: Any) -> Any:
     if not isinstance(x, SparseTensor):
         return NotImplemented
@@ -54,7 +54,7 @@ def cut(function: Function, x: Operand, *arguments: Any, **attributes: Any) -> A
     if not isinstance(x, SparseTensor) or x.ndim == 0:
         return NotImplemented
     check_allocation((max(x.shape),), np.dtype(np.int64), "the indices along an axis")
-    arguments = tuple(each if each is None else dense(each) for each in arguments)
+    arguments = tuple(map(dense, arguments))
     by_axis = [
         function(np.broadcast_to(indices, x.shape), *arguments, **attributes)
         for indices in np.indices(x.shape, np.int64, sparse=True)
@@ -81,7 +81,7 @@ def _select(x: SparseTensor, views: Sequence[Array]) -> SparseTensor:
 
 @extends("Concat")
 def concat(function: Function, *parts: Operand, axis: int = 1) -> Operand:
-    axis = np.lib.array_utils.normalize_axis_index(axis, parts[0].ndim)
+    axis = normalize_axis(axis, parts[0].ndim)
     # Parts that are empty along the axis give the dense kernel's checks at no cost.
     blanks = (np.empty((*x.shape[:axis], 0, *x.shape[axis + 1 :]), x.dtype) for x in parts)
     sizes = list(function(*blanks, axis=axis).shape)

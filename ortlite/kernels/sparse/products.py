@@ -9,21 +9,25 @@ from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
-from ortlite.kernels.registry import sparse_kernel
+from ortlite.kernels.registry import dense_or_sparse, sparse_kernel
 from ortlite.kernels.sparse.entries import (
     ELEMENTS_PER_ENTRY,
     Operand,
     combine,
     dense,
-    dense_or_sparse,
     is_better_dense,
+)
+from ortlite.sparse.host import (
+    as_csr,
+    from_linear_entries,
+    linear_entries,
     reshaped,
     transposed,
+    with_values,
 )
-from ortlite.sparse.host import as_csr, from_linear_entries, linear_entries, with_values
 
 # From this width of the dense side, transposing the sparse one pays for the faster kernel.
-WORTH_TRANSPOSING = 256
+_WORTH_TRANSPOSING = 256
 
 
 def product(
@@ -81,7 +85,7 @@ def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
 
 def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
     wide = b.astype(_working_type(b.dtype), copy=False)
-    if wide.dtype != np.float32 or (transpose and b.shape[1] < WORTH_TRANSPOSING):
+    if wide.dtype != np.float32 or (transpose and b.shape[1] < _WORTH_TRANSPOSING):
         result: Array = _to_scipy(a, transpose) @ wide
     else:
         from ortlite.kernels.cpu.csr import csr_times_dense

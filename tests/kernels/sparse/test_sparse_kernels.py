@@ -71,6 +71,8 @@ KEEPS_ZEROS = [
     ("Cast", (), {"to": 9}, X != 0),
     ("CastLike", (stored(Y.astype(np.float16)),), {}, X.astype(np.float16)),
     ("Neg", (), {}, -X),
+    ("GreaterOrEqual", (np.float32([1]),), {}, X >= 1),
+    ("LessOrEqual", (np.float32([-1]),), {}, X <= -1),
     ("Abs", (), {}, abs(X)),
     ("Relu", (), {}, np.maximum(X, 0)),
     ("Tanh", (), {}, np.tanh(X)),
@@ -146,6 +148,19 @@ def test_other_ranks():
     assert_sparse(run("Mul", stored(empty), FULL[0, :4]), empty)
 
 
+@pytest.mark.parametrize("op_type", ["Expm1", "Log1p"])
+def test_functions_that_are_exact_near_zero(op_type):
+    expected = getattr(np, op_type.lower())(abs(X))
+    assert_sparse(run(op_type, stored(abs(X)), version=29), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("axis", "p"), [(-1, 2), (0, 1)])
+def test_lp_normalization_leaves_empty_rows_empty(axis, p):
+    norms = np.linalg.norm(X, p, axis, keepdims=True)
+    result = run("LpNormalization", stored(X, "csr"), axis=axis, p=p)
+    assert_sparse(result, X / np.maximum(norms, 1e-9), rtol=1e-6)
+
+
 def test_strings():
     words = np.array([["a", ""], ["", "bc"], ["", ""]], object)
     assert_sparse(run("Transpose", stored(words)), words.T)
@@ -176,7 +191,7 @@ def test_memory_follows_the_entries():
 @pytest.mark.parametrize(
     ("op_type", "others", "attributes", "message"),
     [
-        ("Gather", (ints(6),), {}, "index 6 is out of range for axis 0"),
+        ("Gather", (ints(6),), {}, "index 6 is out of bounds for axis 0"),
         ("Gather", (ints(-11),), {"axis": 1}, "index -11"),
         ("Gather", (ints(0),), {"axis": 2}, "axis 2"),
         ("Reshape", (ints(7, -1),), {}, "Reshape node 'n'"),
