@@ -28,13 +28,14 @@ from ortlite.kernels.device.operators import (
 )
 from ortlite.kernels.device.sparse_matrix import SparseMatrix
 from ortlite.kernels.dispatch import prepare
+from ortlite.kernels.registry import find_kernel
 from ortlite.optimizer.placement import UPLOAD
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow, Kind
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.step import RunContext, Step, Values
 from ortlite.sparse.everyday import to_device
-from ortlite.sparse.host import densify
+from ortlite.sparse.host import count_nonzeros, densify
 
 # An estimate from the loads that each kernel makes for one multiplication; no GPU has timed it.
 _DENSEST_SPARSE = 1 / 3
@@ -143,9 +144,11 @@ class DownloadStep(DeviceStep):
         self._only_an_output = only_an_output
 
     def run(self, values: Values, context: RunContext) -> None:
-        tensor: Tensor = values[self.inputs[0]]
+        tensor: Tensor | SparseTensor = values[self.inputs[0]]
         (name,) = self.outputs
-        if self._only_an_output and name in context.device_outputs:
+        if isinstance(tensor, SparseTensor):  # it never left the host
+            values[name] = tensor
+        elif self._only_an_output and name in context.device_outputs:
             values[name] = clone(tensor)  # it may be a view of a feed, or of another output
         else:
             values[name] = to_device(tensor, CPU).numpy()
@@ -166,8 +169,13 @@ class KernelStep(DeviceStep):
         self._on_host = prepare(node)  # which also refuses attributes that do not fit
         self._operand_count = len(node.inputs[: operator.operands])
         self._was_fed_sparse = False
+        self._ran_on_host = False
 
     def run(self, values: Values, context: RunContext) -> None:
+        on_host = self._ran_on_host = self._keeps_sparse_on_host(values)
+        if on_host:
+            values[self.outputs[0]] = self._run_on_host(values)
+            return
         inputs = [self._input(slot, name, values) for slot, name in enumerate(self._node.inputs)]
         if self._operator.run is None:
             values[self.outputs[0]] = self._run_on_shape(*inputs)
@@ -179,10 +187,30 @@ class KernelStep(DeviceStep):
         except ValueError as error:
             raise self._failure(StatusCode.INVALID_ARGUMENT, error, inputs) from error
 
-    def _input(self, slot: int, name: str, values: Values) -> Any:
+    def _keeps_sparse_on_host(self, values: Values) -> bool:
+        """A device has sparse kernels only for products; the host has them for much more."""
+        return (
+            self._operator.cost != "heavy"
+            and any(isinstance(values[name], SparseTensor) for name in self.inputs)
+            and find_kernel(self._node, "sparse") is not None
+        )
+
+    def _run_on_host(self, values: Values) -> Any:
+        inputs = []
+        for slot, name in enumerate(self._node.inputs):
+            value = self._operand(slot, name, values)
+            inputs.append(to_device(value, CPU).numpy() if isinstance(value, Tensor) else value)
+        result = self._on_host(*inputs)[0]
+        stays = isinstance(result, SparseTensor) or self._operator.cost == "shape"
+        return result if stays else to_device(result, self._device)
+
+    def _operand(self, slot: int, name: str, values: Values) -> Any:
         if slot in self._weights:
             return self._weights[slot].value
-        value = values[name] if name else None
+        return values[name] if name else None
+
+    def _input(self, slot: int, name: str, values: Values) -> Any:
+        value = self._operand(slot, name, values)
         if not isinstance(value, SparseTensor):
             return value
         if slot >= self._operand_count:
@@ -205,6 +233,9 @@ class KernelStep(DeviceStep):
         return Error(code, f"{self._node}: {error}; given {', '.join(given)}")
 
     def explain(self) -> list[ExplainRow]:
+        if self._ran_on_host:
+            reason = "an operand was sparse in the latest run, and only the CPU keeps it so"
+            return [ExplainRow(self._node.name, self._node.op_type, "sparse", reason=reason)]
         weights = self._weights.values()
         main = max(weights, key=lambda weight: math.prod(weight.value.shape), default=None)
         reason = next((weight.reason for weight in weights if weight.reason), "")
@@ -235,5 +266,4 @@ def _dense_on(device: Device, value: Constant, node: Node, name: str) -> Tensor:
 
 
 def _density(constant: Constant) -> float | None:
-    stored = constant.values.numpy() if isinstance(constant, SparseTensor) else constant
-    return int(np.count_nonzero(stored)) / constant.size if constant.size else None
+    return count_nonzeros(constant) / constant.size if constant.size else None

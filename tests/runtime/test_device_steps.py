@@ -19,6 +19,7 @@ from tests.support.models import (
     run_ort,
     sparse_initializer,
     sparse_proto,
+    sparse_type,
 )
 
 BATCH = (np.float32, ["batch", 64])
@@ -152,6 +153,29 @@ def test_a_sparse_feed_stays_sparse_through_a_product(device, weight):
     for feed in scipy.sparse.csr_array(x), ortlite.to_device(ortlite.to_sparse(x), device):
         assert_same(session.run(None, {"x": feed}), [x @ weight], atol=1e-5)
     assert [row.kind for row in session.explain() if row.op_type == "MatMul"] == ["sparse"]
+
+
+def test_a_sparse_feed_stays_sparse_on_its_way_to_a_product(device):
+    """The batch would take 40 GB if it were dense."""
+    x = scipy.sparse.random_array((100_000, 100_000), density=1e-7, dtype=np.float32, rng=0)
+    weights = {"scale": normal(100_000), "w": normal(100_000, 2)}
+    nodes = [
+        node("Mul", "x scale", "scaled"),
+        node("Abs", "scaled", "sizes"),
+        node("MatMul", "sizes w", "product"),
+        node("ReduceSum", "sizes", "total"),
+        node("Add", "product total"),
+        node("Shape", "sizes", "shape"),
+    ]
+    outputs = {"y": None, "shape": None, "sizes": sparse_type(np.float32, x.shape)}
+    session = load(make_model(nodes, {"x": (np.float32, ["n", "m"])}, outputs, weights), device)
+    y, shape, sizes = session.run(None, {"x": x})
+    expected = abs(x * weights["scale"])
+    assert_same(y, expected @ weights["w"] + expected.sum(), rtol=1e-5)
+    assert shape.tolist() == [100_000, 100_000]
+    assert (sizes.to_scipy() != expected).nnz == 0
+    where = {row.op_type: (row.kind, row.device) for row in session.explain()}
+    assert (where["Abs"], where["MatMul"]) == (("sparse", "cpu"), ("sparse", str(device)))
 
 
 def test_a_huge_sparse_weight_is_never_made_dense(device):
