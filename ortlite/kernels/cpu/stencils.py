@@ -35,7 +35,7 @@ def add_stencil(
 ) -> None:
     """`x`, `result` and the epilogue's operands are (batch, channels, positions).
 
-    `factors` are contiguous: the weights, (channels, taps); or an average's divisors, (1, positions).
+    `factors` are contiguous: weights, (channels, taps); or an average's divisors, (1, positions).
     """
     if in_strips := suits_strips(axes):
         tiling, spare = strip_tiling(result.shape, axes, _TASK_ELEMENTS)
