@@ -40,10 +40,13 @@ def _native_nodes(graph: Graph, consumers: defaultdict[str, list[Node]]) -> set[
     once = shape_arithmetic(graph)
     native: set[Node] = set()
     computed: set[str] = set()
+    known = {name for node in once for name in node.outputs} | graph.constants.keys()
     others = []
     for node in graph.nodes:
         moved = [] if node in once or node.device != "cpu" else rearranged_inputs(node, graph)
         moved = moved if all(is_dense(name, graph) for name in moved) else []
+        if node.op_type == "GatherElements" and node.inputs[-1] not in known:
+            continue  # New indices would need a new binding.
         if isinstance(node, FusedNode) or not computed.isdisjoint(moved):
             native.add(node)
             computed.update(node.outputs)

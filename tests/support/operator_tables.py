@@ -8,6 +8,7 @@ from ortlite.kernels import registry
 from ortlite.kernels.cpu import expression, rearranging
 from ortlite.kernels.device.operators import find_operator
 from ortlite.kernels.reference import REFERENCE_OPERATORS
+from ortlite.optimizer import composites
 from tests.support import backend_cases
 from tests.support.operator_cases import operator_versions
 
@@ -26,9 +27,11 @@ FUSED = (
 def _families():
     plain = registry.operators("numpy") | {("", op_type) for op_type in BUILT_IN}
     views = ("Concat", "Gather", *rearranging._RESHAPES, *rearranging._SELECTIONS)
+    views += rearranging._COPIES
     return {
         "Sparse": registry.operators("sparse"),
-        "Generated": {("", op_type) for op_type in (*expression.OPERATORS, *views, *FUSED)},
+        "Generated": {("", op_type) for op_type in (*expression.OPERATORS, *views, *FUSED)}
+        | composites._SPELLINGS.keys(),
         "Device": {
             (domain, op_type)
             for domain, op_type in plain

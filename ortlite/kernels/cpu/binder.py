@@ -22,7 +22,7 @@ from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.kernels.cpu.copying import copy_stage
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
-from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
+from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, reshaped_together
 
 _LINE = CACHE_LINE // ITEM
 
@@ -141,8 +141,16 @@ class Binder:
         return result
 
     def reshape(self, view: View, shape: Shape) -> View:
-        """`view` in another shape, copied if it must be."""
-        return view.reshape(shape) or self.reshape(self.rearranged(view, range(view.ndim)), shape)
+        """`view` in another shape. If that takes a copy, the axes keep their order if they can."""
+        if (result := view.reshape(shape)) is not None:
+            return result
+        blocks = reshaped_together(view.shape, shape)
+        places = view.memory_order()
+        ordered = sorted(blocks, key=lambda block: places.index(block[-1]))
+        order = [axis for block in ordered for axis in block]
+        lane_axes = 0 if ordered[-1] == blocks[-1] else len(ordered[-1])
+        idle = [axis for axis, length in enumerate(view.shape) if length == 1]
+        return self.reshape(self.rearranged(view, idle + order, lane_axes), shape)
 
     def along(self, view: View, axis: int) -> View:
         """`view`, or a copy, whose elements along `axis` are adjacent or all the same one."""

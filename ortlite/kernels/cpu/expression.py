@@ -91,6 +91,8 @@ def reduced_axis(node: Node, graph: Graph) -> int | None:
         axis = int(listed[0]) if attributes.get("keepdims", 1) else None
     else:
         axis = attributes.get("axis", 1 if flattens and node.op_type == "Softmax" else -1)
+    if axis == -1 and shape is None:  # Of any rank, it is the last.
+        return -1
     if axis is None or shape is None or not -len(shape) <= axis < len(shape):
         return None
     axis = axis % len(shape) - len(shape)

@@ -16,6 +16,7 @@ from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.status import Error
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.gathering import gather_elements
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 from ortlite.kernels.dispatch import PreparedNode
 from ortlite.kernels.numpy.common import integers
@@ -23,6 +24,7 @@ from ortlite.kernels.numpy.padding import pad_margins
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Transpose", "Slice", "Split", "Expand")
+_COPIES = ("GatherElements", "Tile")
 _NO_BYTES = np.dtype([])
 
 
@@ -34,7 +36,8 @@ def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
         return node.inputs
     picks_one = node.op_type == "Gather" and graph.type_of(node.inputs[1]).shape == ()
     fills = node.op_type == "Pad" and node.attributes.get("mode", "constant") == "constant"
-    return node.inputs[:1] if picks_one or fills or node.op_type in _RESHAPES + _SELECTIONS else []
+    always = node.op_type in _RESHAPES + _SELECTIONS + _COPIES
+    return node.inputs[:1] if picks_one or fills or always else []
 
 
 def stand_in(value: Any) -> Array:
@@ -55,6 +58,10 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
         return [_pad(binder, view, *(parameters or stated))]
     if node.op_type == "Gather":
         return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
+    if node.op_type == "GatherElements":
+        return [gather_elements(binder, view, parameters[0], node.attributes.get("axis", 0))]
+    if node.op_type == "Tile":
+        return [_tile(binder, view, parameters[0])]
     if node.op_type in _RESHAPES:
         return [binder.reshape(view, _rehearse(prepared, stand_in(view), *parameters)[0].shape)]
     if node.op_type == "Transpose":
@@ -84,6 +91,17 @@ def _pick(view: View, index: int, axis: int) -> View:
         raise UnbindableError
     others = [other for other in range(view.ndim) if other != axis % view.ndim]
     return view.narrow(axis, index % view.shape[axis], 1).transpose(others)
+
+
+def _tile(binder: Binder, view: View, repeats: Array) -> View:
+    """Each axis gains an outer one that repeats it, and then the two merge."""
+    if type(repeats) is not np.ndarray or repeats.shape != (view.ndim,) or any(repeats < 1):
+        raise UnbindableError
+    pairs = list(zip(repeats.tolist(), view.shape, strict=True))
+    shape = tuple([count * length for count, length in pairs])
+    check_allocation(shape, np.float32, "a tiled value")
+    strides = tuple([step for stride in view.strides for step in (0, stride)])
+    return binder.reshape(view._replace(shape=sum(pairs, ()), strides=strides), shape)
 
 
 def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
@@ -128,6 +146,8 @@ def _pad(
         fill = np.zeros((), np.float32) if value is None else value.reshape(())
     except ValueError:
         raise UnbindableError from None
+    if not any(map(any, margins)):
+        return view
     for axis, (before, after) in enumerate(margins):  # Negative margins crop.
         view = view.narrow(axis, max(-before, 0), view.shape[axis] + min(before, 0) + min(after, 0))
     margins = [(max(before, 0), max(after, 0)) for before, after in margins]

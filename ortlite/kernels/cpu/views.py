@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -99,6 +101,23 @@ def _runs(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
             length *= runs.pop()[0]
         runs.append((length, step))
     return runs
+
+
+def reshaped_together(old: Shape, new: Shape) -> list[list[int]]:
+    """The axes of `old`, in the shortest stretches that no axis of `new` reaches out of.
+
+    Axes of length 1 are left out.
+    """
+    edges = set(itertools.accumulate(new, operator.mul))
+    blocks: list[list[int]] = []
+    size = 1
+    for axis, length in enumerate(old):
+        if length > 1:
+            if size == 1 or size in edges:
+                blocks.append([])
+            blocks[-1].append(axis)
+            size *= length
+    return blocks
 
 
 def contiguous_strides(shape: Shape) -> Shape:
