@@ -135,6 +135,7 @@ def extension_type(node: Node, inputs: list[ValueType]) -> ValueType:
     trusted, so their results stay unknown.
     """
     is_product = node.op_type.startswith(("sparse_dense", "sparse_conv2d", "SparseToDenseMatMul"))
+    is_product |= node.op_type in ("Attention", "MultiHeadAttention")
     if is_product and inputs and inputs[0].is_tensor:
         return ValueType("tensor", inputs[0].dtype)
     return UNKNOWN

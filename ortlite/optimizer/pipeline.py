@@ -14,6 +14,7 @@ from ortlite.optimizer.fuse_elementwise import fuse_elementwise
 from ortlite.optimizer.fuse_products import fuse_products
 from ortlite.optimizer.fuse_windows import fuse_windows
 from ortlite.optimizer.placement import place_on_device
+from ortlite.optimizer.plain_weights import make_weights_plain
 from ortlite.optimizer.product_scales import move_product_scales
 from ortlite.optimizer.quantization import lower_quantization
 from ortlite.optimizer.relay import lower_relay
@@ -40,6 +41,7 @@ def _simplify(graph: Graph) -> None:
     """The rewrites that suit every device."""
     spell_composites(graph)
     clean_up(graph)
+    make_weights_plain(graph)
     expand_batch_normalization(graph)
     fold_convolution_scales(graph)
     lower_quantization(graph)  # after that, which would spoil its whole-number weights

@@ -200,7 +200,7 @@ def _visible(emit: Speller, mask: str, key: str) -> str:
 
 
 def _softmax_or_zeros(emit: Speller, scores: str) -> str:
-    """Zeros for a query that sees nothing. Any other row has a finite peak, and sums to 1 or more."""
+    """Zeros for a query that sees nothing. The bounds do not touch any other row."""
     peak = emit("Max", emit("ReduceMax", scores, axes=[-1]), _LOWEST)
     weights = emit("Exp", emit("Sub", scores, peak))
     total = emit("Max", emit("ReduceSum", weights, integers(-1)), 0.5)
