@@ -98,9 +98,9 @@ def widths(code: Code, lanes: Int, most: int) -> Iterator[int]:
 
 
 class Group(NamedTuple):
-    """GROUP rows of one block. Their entries alternate, and each row has `count` of them."""
+    """GROUP rows of one block. Their entries alternate, and each row has `length` of them."""
 
-    count: Int
+    length: Int
     chunk_start: Int  # counted from the task's first row
     rows: Pointer[Int]  # within the chunk
     values: Pointer[Float]
@@ -133,9 +133,9 @@ class SparseGroups:
                 head = heads.get()
                 group = Group(head[0], chunk_start, head + 1, values.get(), columns.get())
                 heads.set(head + (GROUP + 1))
-                values.set(group.values + group.count * GROUP)
-                columns.set(group.columns + group.count * GROUP)
-                with code.when((group.count > 0) | task.block.equals(0)):
+                values.set(group.values + group.length * GROUP)
+                columns.set(group.columns + group.length * GROUP)
+                with code.when((group.length > 0) | task.block.equals(0)):
                     for line in range(3):
                         (group.values + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
                     (group.columns + _PREFETCH_ENTRIES).prefetch()
@@ -178,7 +178,7 @@ def _add_entries(
         return [(slice_ + column * PANEL).in_register() for column in columns]
 
     upcoming = [code.variable(address) for address in addresses(first)]
-    with code.loop(first, group.count * GROUP, GROUP) as entry:
+    with code.loop(first, group.length * GROUP, GROUP) as entry:
         for row in range(together):
             if row < len(upcoming):
                 features = registers.load(upcoming[row].get())

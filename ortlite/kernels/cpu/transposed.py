@@ -109,7 +109,8 @@ def _by_phase(weight: Constant, groups: int, axes: Sequence[Phases]) -> Constant
     columns = (inputs, *(len(axis.shifts) for axis in axes))
     shape = (math.prod(rows), math.prod(columns))
 
-    def places(source: Array, result: Array, *taps: Array) -> Array:
+    def places(coordinates: Sequence[Array]) -> Array:
+        source, result, *taps = coordinates
         phases = (axis.phase_of_tap[tap] for axis, tap in zip(axes, taps, strict=True))
         shifts = (axis.shift_of_tap[tap] for axis, tap in zip(axes, taps, strict=True))
         position = (source // inputs, result, *phases, source % inputs, *shifts)
@@ -117,10 +118,10 @@ def _by_phase(weight: Constant, groups: int, axes: Sequence[Phases]) -> Constant
 
     if isinstance(weight, np.ndarray):
         matrix = np.zeros(shape, np.float32)
-        matrix.reshape(-1)[places(*np.indices(weight.shape, sparse=True))] = weight
+        matrix.reshape(-1)[places(np.indices(weight.shape, sparse=True))] = weight
         return matrix
     positions, values = linear_entries(weight)
-    moved = places(*np.unravel_index(positions, weight.shape))
+    moved = places(np.unravel_index(positions, weight.shape))
     order = np.argsort(moved)
     return from_linear_entries(moved[order], values[order], shape)
 

@@ -21,7 +21,7 @@ def sparse_vector_tile(code: Code) -> None:
     task = TileTask(code)
     for group in SparseGroups(code, task):
         totals = code.variable(code.vector(0.0, GROUP))
-        with code.loop(0, group.count * GROUP, GROUP) as entry:
+        with code.loop(0, group.length * GROUP, GROUP) as entry:
             word = group.columns_at(entry)
             features = code.vector(task.slice[word & 0xFF], GROUP)
             for row in range(1, GROUP):

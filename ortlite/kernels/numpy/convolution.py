@@ -1,7 +1,7 @@
 """Convolution as one matrix product per filter tap, so that there is no im2col buffer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ def forward(
     if x.size and y.size:
         product = _tap_product(counts, w, y.dtype, transposed=False)
         for tap, outputs, inputs in overlaps(counts.axes):
-            _accumulate(y[..., *outputs], product(tap, _by_channel(x[..., *inputs], y.dtype)))
+            _accumulate(_at(y, outputs), product(tap, _by_channel(_at(x, inputs), y.dtype)))
     return y.astype(x.dtype, copy=False)
 
 
@@ -100,7 +100,7 @@ def backward_data(
     if dy.size and dx.size:
         product = _tap_product(counts, w, dx.dtype, transposed=True)
         for tap, outputs, inputs in overlaps(counts.axes):
-            _accumulate(dx[..., *inputs], product(tap, _by_channel(dy[..., *outputs], dx.dtype)))
+            _accumulate(_at(dx, inputs), product(tap, _by_channel(_at(dy, outputs), dx.dtype)))
     return dx.astype(dy.dtype, copy=False)
 
 
@@ -109,10 +109,15 @@ def backward_weights(counts: LoopCounts, x: Array, dy: Array) -> Array:
     dw = _start_from(None, counts.weight_shape, x.dtype)
     if x.size and dy.size:
         for tap, outputs, inputs in overlaps(counts.axes):
-            left = _grouped(_by_channel(dy[..., *outputs], dw.dtype), counts.groups)
-            right = _grouped(_by_channel(x[..., *inputs], dw.dtype), counts.groups)
-            dw[..., *tap] = (left @ right.mT).reshape(dw.shape[:2])
+            left = _grouped(_by_channel(_at(dy, outputs), dw.dtype), counts.groups)
+            right = _grouped(_by_channel(_at(x, inputs), dw.dtype), counts.groups)
+            _at(dw, tap)[...] = (left @ right.mT).reshape(dw.shape[:2])
     return dw.astype(x.dtype, copy=False)
+
+
+def _at(array: Array, places: Sequence[int | slice]) -> Array:
+    """The view at `places` along the spatial axes."""
+    return array[(slice(None), slice(None), *places)]
 
 
 def _start_from(bias: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -147,7 +152,7 @@ def _tap_product(
         return _sparse_tap_product(counts, w, dtype, transposed=transposed)
 
     def product(tap: Shape, block: Array) -> Array:
-        weights = _grouped(w[..., *tap].astype(dtype), counts.groups)
+        weights = _grouped(_at(w, tap).astype(dtype), counts.groups)
         weights = weights.mT if transposed else weights
         multiply = np.multiply if weights.shape[2] == 1 else np.matmul  # depthwise needs no sum
         result: Array = multiply(weights, _grouped(block, counts.groups))
