@@ -1,5 +1,8 @@
 """An ONNX runtime in which zeros cost nothing."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, Status, StatusCode
@@ -30,3 +33,11 @@ __all__ = [
     "to_device",
     "to_sparse",
 ]
+
+if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid
+
+    def __getattr__(name: str) -> object:
+        """`ortlite.ops` and the like need no import of their own, and cost nothing until used."""
+        if name not in ("backend", "compat", "ops", "tools"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")

@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 import re
+import subprocess
+import sys
 
 import ortlite
 from tests.support.public_api import MODULES, PAGE, PIN, pinned_lines, public_api
@@ -28,3 +30,12 @@ def test_no_other_package_offers_names():
     modules = [importlib.import_module(name) for name in names if name != "ortlite.__main__"]
     offering = {module.__name__ for module in modules if getattr(module, "__all__", None)}
     assert offering == set(MODULES) - {"ortlite"}
+
+
+def test_a_public_module_needs_no_import_of_its_own():
+    script = (
+        "import sys, ortlite; assert 'ortlite.ops' not in sys.modules; "
+        "assert ortlite.ops.round(2.5) == 3 and ortlite.backend.supports_device('CPU'); "
+        "assert not hasattr(ortlite, 'opps')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
