@@ -193,6 +193,12 @@ class Arena(Allocator):
         return f"<Arena over {self.source!r}>"
 
 
+def shrink_from_finalizer(arena: Arena) -> None:
+    """Shrink, unless the arena is busy: the collector may run while this thread holds its lock."""
+    if not arena._lock.locked():
+        arena.shrink()
+
+
 _arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ortlite.allocators import get_allocator
+from ortlite.allocators.arena import shrink_from_finalizer
 from ortlite.codegen.script import ABSOLUTE
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.team import current_team
@@ -40,6 +42,7 @@ class Workspaces:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._idle: list[_Workspace] = []
+        weakref.finalize(self, _give_back, self._idle).atexit = False
 
     def run(
         self,
@@ -82,3 +85,10 @@ class Workspaces:
                 workspace = _Workspace(buffers + binding.workspace_bytes)
             workspace.lay_out(binding, scratch, buffers)
         return workspace
+
+
+def _give_back(idle: list[_Workspace]) -> None:
+    """Otherwise the shared arena would keep the memory of a session that is gone."""
+    if idle:
+        idle.clear()
+        shrink_from_finalizer(get_allocator("cpu"))

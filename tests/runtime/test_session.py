@@ -215,6 +215,15 @@ def test_release_memory_returns_the_workspaces():
     check_mlp(session)
 
 
+def test_a_deleted_session_returns_its_workspaces():
+    arena = ortlite.allocators.get_allocator("cpu")
+    session = ortlite.InferenceSession(MLP, TWO_THREADS)
+    check_mlp(session, batch=50_000)
+    held = arena.stats().bytes_reserved
+    del session
+    assert arena.stats().bytes_reserved <= held - 50_000 * W1[0].nbytes
+
+
 def test_eight_threads_at_once():
     session = ortlite.InferenceSession(MLP, TWO_THREADS)
 
