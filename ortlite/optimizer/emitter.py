@@ -11,7 +11,7 @@ from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.optimizer.renaming import copy_of
 
 OPSET = 13
-_LATER_OPERATORS = {"LayerNormalization": 17, "Gelu": 20}
+_LATER_OPERATORS = {"Reshape": 14, "LayerNormalization": 17, "Gelu": 20}
 
 
 class Emitter:
@@ -24,7 +24,7 @@ class Emitter:
         self._readers = Counter(graph.outputs + [x for node in graph.nodes for x in node.reads()])
 
     def __call__(self, op_type: str, *inputs: str | Constant | float, **attributes: Any) -> str:
-        """Add a node of opset 13, and return its result's name. A plain number is float32."""
+        """Add a node, by default of opset 13, and return its result's name. Numbers are float32."""
         output = self.graph.fresh_name(f"{self.stem}/{op_type}")
         names = [self._name(each) for each in inputs]
         version = _LATER_OPERATORS.get(op_type, OPSET)

@@ -57,8 +57,9 @@ class Speller(Emitter):
         return self("Concat", *parts, axis=0)
 
     def reshape(self, name: str, *sizes: int | str) -> str:
-        """A 0 keeps the size of that axis."""
-        return self("Reshape", name, self.vector(*sizes))
+        """A literal 0 keeps the size of that axis. A size that turns out to be 0 is one."""
+        kept = (size or self.size(name, axis) for axis, size in enumerate(sizes))
+        return self("Reshape", name, self.vector(*kept), allowzero=1)
 
     def slice(self, name: str, start: int | str, end: int | str, step: int = 1) -> str:
         """Along the last axis."""

@@ -66,6 +66,14 @@ def test_keys_past_the_mask_are_hidden_and_a_query_that_sees_none_gives_zeros(si
     assert "Attention" in kernels(rows)
 
 
+def test_no_keys_give_zeros():
+    q, k, v = Q, K[:, :2, :0], V[:, :2, :0]
+    feeds = {"q": q, "k": k, "v": v}
+    model = make_model([node("Attention", "q k v")], any_shape(feeds), opset=23)
+    (y,) = ortlite.InferenceSession(model).run(None, feeds)
+    assert_same(y, np.zeros((2, 4, 5, 3), np.float32))
+
+
 def test_attention_with_a_cache_or_with_scores_stays_whole():
     assert stays_whole(check("Attention", Q, K, V, "", K, V, outputs="y,k,v"), "Attention")
     assert stays_whole(check("Attention", Q, K, V, outputs="y,,,scores"), "Attention")
