@@ -27,8 +27,10 @@ def bert_speed(
     )
 
 
-def minilm_speed(sparsity: float, threads: int, at_least: float) -> Figure:
-    return beside_ort(minilm(sparsity), token_feeds(1, 128), threads=threads, at_least=at_least)
+def minilm_speed(
+    sparsity: float, threads: int, at_least: float | None, shape: tuple[int, int] = (1, 128)
+) -> Figure:
+    return beside_ort(minilm(sparsity), token_feeds(*shape), threads=threads, at_least=at_least)
 
 
 def minilm_queries() -> Figure:
@@ -52,6 +54,9 @@ CASES = {
     "bert-unpruned-1x128-2threads": partial(bert_speed, 0.0, 2, 0.95),
     "minilm-90%-1x128-1thread": partial(minilm_speed, 0.9, 1, 3.5),
     "minilm-90%-1x4..64-1thread": minilm_queries,
+    "minilm-90%-64x16-1thread": partial(minilm_speed, 0.9, 1, None, (64, 16)),
+    "minilm-90%-1x512-1thread": partial(minilm_speed, 0.9, 1, None, (1, 512)),
+    "minilm-unpruned-1x4-1thread": partial(minilm_speed, 0.0, 1, None, (1, 4)),
     "minilm-50%-1x128-1thread": partial(minilm_speed, 0.5, 1, 1.2),
     "minilm-50%-1x128-2threads": partial(minilm_speed, 0.5, 2, 1.2),
     "minilm-unpruned-1x128-1thread": partial(minilm_speed, 0.0, 1, 0.95),
