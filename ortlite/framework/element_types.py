@@ -115,3 +115,8 @@ def nonzero_mask(array: Array) -> npt.NDArray[np.bool_]:
         return np.asarray(array.view(np.uint16) & 0x7FFF != 0)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.asarray(array != 0) if array.dtype.kind in "iufc" else array.astype(np.bool_)
+
+
+def working_type(dtype: DType) -> DType:
+    """The type to sum in: float32 for the narrower floating-point types."""
+    return dtype if dtype.kind in "iu" or dtype.itemsize >= 4 else np.dtype(np.float32)

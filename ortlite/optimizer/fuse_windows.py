@@ -8,12 +8,12 @@ from collections import Counter
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node, ValueType
-from ortlite.kernels.cpu.convolution import Convolution, DynamicConvolution, suits_patches
-from ortlite.kernels.cpu.normalization import InstanceNormalization
 from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.pooling import GlobalPooling, Pooling
-from ortlite.kernels.cpu.resize import NearestResize
-from ortlite.kernels.cpu.transposed import TransposedConvolution, phases_of
+from ortlite.kernels.cpu.spatial.convolution import Convolution, DynamicConvolution, suits_patches
+from ortlite.kernels.cpu.spatial.normalization import InstanceNormalization
+from ortlite.kernels.cpu.spatial.pooling import GlobalPooling, Pooling
+from ortlite.kernels.cpu.spatial.resize import NearestResize
+from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases_of
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.entries import dense

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.workspace import Workspaces
 from ortlite.optimizer.pipeline import optimize
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
@@ -15,7 +16,6 @@ from ortlite.runtime.phases import phases
 from ortlite.runtime.program import Program
 from ortlite.runtime.region import Region
 from ortlite.runtime.step import Step
-from ortlite.runtime.workspace import Workspaces
 
 
 def plan(graph: Graph, settings: Settings) -> Program:

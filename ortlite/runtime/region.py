@@ -13,13 +13,13 @@ import numpy as np
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.cpu.views import UnbindableError
+from ortlite.kernels.cpu.workspace import Workspaces
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.region_binding import BoundRegion, RegionBinder
 from ortlite.runtime.region_twin import Obstacle, Twin
 from ortlite.runtime.step import RunContext, Step, Values
-from ortlite.runtime.workspace import Workspaces
 
 _MOST_BINDINGS = 256
 _MOST_BINDING_BYTES = 8 << 20

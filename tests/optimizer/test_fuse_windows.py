@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ortlite
-from ortlite.runtime.workspace import Workspaces
+from ortlite.kernels.cpu.workspace import Workspaces
 from tests.support.convolution import random_case
 from tests.support.models import assert_same, make_model, node, sparse_initializer, sparse_proto
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers

@@ -13,7 +13,7 @@ from ortlite.codegen.team import current_team
 from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu import packing
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.runtime.workspace import Workspaces
+from ortlite.kernels.cpu.workspace import Workspaces
 
 _NO_ACCESS = 0
 

@@ -24,7 +24,7 @@ from ortlite.kernels.cpu.tiles import GROUP, dense_tile, sparse_tile
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.kernels.cpu.vector_tiles import dense_vector_tile, sparse_vector_tile
 from ortlite.kernels.cpu.views import ITEM, View
-from ortlite.sparse.host import as_csr, densify
+from ortlite.sparse.host import as_csr, count_nonzeros, densify
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 _CHUNK = 256  # output rows that are sorted together, and the least that a task takes
@@ -70,8 +70,7 @@ def pack(
         and matrix.T.flags.c_contiguous
     ):
         matrix, transposed = matrix.T, not transposed
-    stored = matrix.values.numpy() if isinstance(matrix, SparseTensor) else matrix
-    density = np.count_nonzero(stored != 0) / math.prod(matrix.shape)
+    density = count_nonzeros(matrix) / math.prod(matrix.shape)
     zeros, needed = f"{1 - density:.0%} zeros", f"{1 - BREAK_EVEN_DENSITY:.0%}"
     weight: PackedWeight
     if sparse and density <= BREAK_EVEN_DENSITY:

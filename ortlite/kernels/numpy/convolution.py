@@ -8,6 +8,7 @@ import numpy as np
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.element_types import working_type
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.kernels.convolution_problem import LoopCounts
 from ortlite.kernels.onnx_convolution import (
@@ -121,9 +122,8 @@ def _at(array: Array, places: Sequence[int | slice]) -> Array:
 
 
 def _start_from(bias: Array | None, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """The array to sum in: at least float32 where the operands are floats."""
-    if dtype.kind not in "iu" and dtype.itemsize < 4:
-        dtype = np.dtype(np.float32)
+    """The array to sum in."""
+    dtype = working_type(dtype)
     check_allocation(shape, dtype, "the convolution's result")
     total = np.zeros(shape, dtype)
     if bias is not None:

@@ -7,17 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ortlite.framework.arrays import Array
-from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.kernels.numpy.convolution import conv, conv_transpose
 from ortlite.kernels.registry import sparse_kernel
-from ortlite.sparse.host import densify
+from ortlite.kernels.sparse.entries import dense
 
 
 def _keeping_the_weight_sparse(dense_kernel: Callable[..., Array]) -> Callable[..., Array]:
     @functools.wraps(dense_kernel)
     def run(x: Any, w: Any, b: Any = None, **attributes: Any) -> Array:
-        x, b = (densify(value) if isinstance(value, SparseTensor) else value for value in (x, b))
-        return dense_kernel(x, w, b, **attributes)
+        return dense_kernel(dense(x), w, dense(b), **attributes)
 
     return run
 

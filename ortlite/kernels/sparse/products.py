@@ -7,6 +7,7 @@ import numpy as np
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.element_types import working_type
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
 from ortlite.kernels.registry import dense_or_sparse, sparse_kernel
@@ -68,13 +69,8 @@ def _fills_the_result(
     return is_filled and rows > inner
 
 
-def _working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrow floating-point types are summed in float32."""
-    return dtype if dtype.kind in "iu" or dtype.itemsize >= 4 else np.dtype(np.float32)
-
-
 def _widened_csr(x: SparseTensor) -> SparseTensor:
-    csr, dtype = as_csr(x), _working_type(x.dtype)
+    csr, dtype = as_csr(x), working_type(x.dtype)
     return csr if dtype == x.dtype else with_values(csr, csr.values.numpy().astype(dtype))
 
 
@@ -84,7 +80,7 @@ def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
 
 
 def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
-    wide = b.astype(_working_type(b.dtype), copy=False)
+    wide = b.astype(working_type(b.dtype), copy=False)
     if wide.dtype != np.float32 or (transpose and b.shape[1] < _WORTH_TRANSPOSING):
         result: Array = _to_scipy(a, transpose) @ wide
     else:
@@ -153,7 +149,7 @@ def _scaled(x: Operand, factor: float) -> Operand:
     # A whole factor keeps 64-bit integers exact.
     scalar = np.asarray(int(factor) if x.dtype.kind in "iu" and factor % 1 == 0 else factor)
     if x.dtype.kind not in "iu" or scalar.dtype.kind == "i":
-        scalar = scalar.astype(_working_type(x.dtype))
+        scalar = scalar.astype(working_type(x.dtype))
     return combine(lambda values, by: (values * by).astype(x.dtype, copy=False), x, scalar)
 
 

@@ -8,10 +8,10 @@ import pytest
 from ortlite.codegen.team import Team
 from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.convolution import Convolution
-from ortlite.kernels.cpu.pooling import GlobalPooling, Pooling
-from ortlite.kernels.cpu.resize import NearestResize
-from ortlite.kernels.cpu.transposed import TransposedConvolution, phases_of
+from ortlite.kernels.cpu.spatial.convolution import Convolution
+from ortlite.kernels.cpu.spatial.pooling import GlobalPooling, Pooling
+from ortlite.kernels.cpu.spatial.resize import NearestResize
+from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases_of
 from ortlite.kernels.numpy import pooling
 from ortlite.kernels.numpy.convolution import conv, conv_transpose
 from ortlite.kernels.numpy.resize import resize

@@ -21,18 +21,18 @@ from ortlite.codegen.values import Float, Int
 from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.convolution import Lowering
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.packing import PackedWeight
-from ortlite.kernels.cpu.patches import multiply_patches, pack_groups
-from ortlite.kernels.cpu.planes import MAX_TAPS, Reach
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
-from ortlite.kernels.cpu.taps import planes_for
+from ortlite.kernels.cpu.spatial.convolution import Lowering
+from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
+from ortlite.kernels.cpu.spatial.patches import multiply_patches, pack_groups
+from ortlite.kernels.cpu.spatial.planes import MAX_TAPS, Reach
+from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.kernels.cpu.views import View, contiguous_strides
 from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.windows import Axis
-from ortlite.sparse.host import from_linear_entries, linear_entries
+from ortlite.sparse.host import from_unsorted, linear_entries
 
 _WOVEN_ELEMENTS = 8192  # in one task
 _VECTOR_STRIDES = (1, 2, 4, 8, 16)
@@ -122,8 +122,7 @@ def _by_phase(weight: Constant, groups: int, axes: Sequence[Phases]) -> Constant
         return matrix
     positions, values = linear_entries(weight)
     moved = places(np.unravel_index(positions, weight.shape))
-    order = np.argsort(moved)
-    return from_linear_entries(moved[order], values[order], shape)
+    return from_unsorted(moved, values, shape)
 
 
 def _reach(axis: Axis, phases: Phases) -> Reach:

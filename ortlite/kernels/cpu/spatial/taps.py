@@ -13,7 +13,7 @@ from ortlite.codegen.script import Argument, Call
 from ortlite.codegen.target import Target, current_target
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.planes import Planes, Reach, Split, lay_out
+from ortlite.kernels.cpu.spatial.planes import Planes, Reach, Split, lay_out
 from ortlite.kernels.cpu.tiling import Tile
 
 

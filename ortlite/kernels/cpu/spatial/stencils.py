@@ -13,9 +13,15 @@ from ortlite.codegen.script import SCRATCH, Argument, Call, Linear, Stage
 from ortlite.codegen.target import Target, current_target
 from ortlite.kernels.cpu.binder import Binder, pitch
 from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.planes import Reach
-from ortlite.kernels.cpu.strips import STENCILS, Stencil, strip_call, strip_tiling, suits_strips
-from ortlite.kernels.cpu.taps import Taps, planes_for, split_call, tap_arguments
+from ortlite.kernels.cpu.spatial.planes import Reach
+from ortlite.kernels.cpu.spatial.strips import (
+    STENCILS,
+    Stencil,
+    strip_call,
+    strip_tiling,
+    suits_strips,
+)
+from ortlite.kernels.cpu.spatial.taps import Taps, planes_for, split_call, tap_arguments
 from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.kernels.windows import Axis

@@ -17,11 +17,16 @@ from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.matmul import multiply_along
 from ortlite.kernels.cpu.multiply import Product
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
-from ortlite.kernels.cpu.patches import multiply_patches, pack_groups
-from ortlite.kernels.cpu.planes import MAX_RANK, MAX_TAPS, Reach
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, bind_plan, unbindable_on_error
-from ortlite.kernels.cpu.stencils import add_stencil
-from ortlite.kernels.cpu.taps import planes_for
+from ortlite.kernels.cpu.spatial.operation import (
+    AddStages,
+    SpatialOperation,
+    bind_plan,
+    unbindable_on_error,
+)
+from ortlite.kernels.cpu.spatial.patches import multiply_patches, pack_groups
+from ortlite.kernels.cpu.spatial.planes import MAX_RANK, MAX_TAPS, Reach
+from ortlite.kernels.cpu.spatial.stencils import add_stencil
+from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.views import View
 from ortlite.kernels.windows import Axis
 from ortlite.sparse.host import reshaped

@@ -13,7 +13,7 @@ from ortlite.codegen.script import Call, Stage
 from ortlite.framework.arrays import Array, Shape
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation
+from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
 from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.kernels.cpu.views import UnbindableError, View
 

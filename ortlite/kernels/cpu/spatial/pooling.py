@@ -13,8 +13,8 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.expression import Expression, Term
 from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.spatial import AddStages, SpatialOperation, unbindable_on_error
-from ortlite.kernels.cpu.stencils import add_stencil
+from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation, unbindable_on_error
+from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.kernels.windows import Axis, onnx_axes, pooling_axes, window_sizes
 

@@ -10,8 +10,8 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.multiply import Factor, Filler, add_product, product_tiling, strided_factor
 from ortlite.kernels.cpu.packing import PackedWeight, pack
-from ortlite.kernels.cpu.planes import Planes, Split
-from ortlite.kernels.cpu.taps import Taps, split_call, tap_arguments
+from ortlite.kernels.cpu.spatial.planes import Planes, Split
+from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
 from ortlite.kernels.cpu.tiles import widths
 from ortlite.kernels.cpu.tiling import PANEL, Tiling
 from ortlite.kernels.cpu.views import View

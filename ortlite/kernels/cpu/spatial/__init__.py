@@ -1,0 +1,1 @@
+"""Generated kernels on (batch, channels, *spatial): convolution, pooling and the like."""
