@@ -44,7 +44,7 @@ def beside_ort(
 ) -> Figure:
     """ortlite's speed as a multiple of ONNX Runtime's. Several feeds are run one after another."""
     ours, theirs = compare(
-        model, feeds if isinstance(feeds, Sequence) else [feeds], threads=threads, seconds=3.0
+        model, feeds if isinstance(feeds, Sequence) else [feeds], threads=threads, seconds=6.0
     )
     note = _times(ours.seconds, theirs.seconds)
     return Figure(ours.speedup, "× ORT", at_least, note=note, error=ours.error, tolerance=tolerance)

@@ -17,7 +17,7 @@ def speed(percent: int, rows: int, at_least: float | None = None) -> Figure:
     for shape in BERT_WEIGHT_SHAPES:
         name = "x".join(map(str, shape))
         model = cached(f"product-{name}-{percent}", partial(product, shape, percent / 100))
-        results[name], _ = compare(model, [product_feeds(rows, shape[0])], threads=1, seconds=1.5)
+        results[name], _ = compare(model, [product_feeds(rows, shape[0])], threads=1, seconds=3.0)
     return Figure(
         statistics.geometric_mean(result.speedup for result in results.values()),
         "× ORT",

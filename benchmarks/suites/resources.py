@@ -66,6 +66,7 @@ def tenfold_batch_time() -> Figure:
     small, large = time_functions(
         partial(session.run, None, token_feeds(1, 128)),
         partial(session.run, None, token_feeds(10, 128)),
+        seconds=12.0,
     )
     note = f"{small.seconds * 1e3:.0f} ms, then {large.seconds * 1e3:.0f} ms"
     return Figure(small.speedup, "×", at_most=11, note=note)

@@ -13,6 +13,7 @@ from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.multiply import (
+    CACHED_LANES,
     Product,
     add_product,
     add_vector_product,
@@ -26,8 +27,7 @@ from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
 from ortlite.sparse.host import as_csr, transposed
 
-_SHARED_LANES = 4 * PANEL
-_OWN_LANES = 40
+_OWN_LANES = 40  # the shortest sequence that fills a panel well enough
 
 
 class WeightProduct(Product):
@@ -105,7 +105,7 @@ def _token_groups(x: View, axis: int, tokens: list[int]) -> list[list[int]]:
     """
     tokens = [other for other in tokens if x.shape[other] > 1]
     groups = merge_axes([x], tokens) or [[]]
-    is_large = x.size // x.shape[axis] > _SHARED_LANES
+    is_large = x.size // x.shape[axis] > CACHED_LANES
     if is_large and len(groups) == 1 and len(tokens) > 1 and x.strides[axis] == 1:
         groups = [tokens[:1], tokens[1:]]  # This product is the one that sets the layout.
     lanes = math.prod([x.shape[other] for other in groups[-1]])

@@ -26,6 +26,8 @@ from ortlite.kernels.cpu.views import ITEM, View
 SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
 
+CACHED_LANES = 4 * PANEL  # With more tokens than this, activations outgrow the caches.
+
 _TASK_ROWS = {"sparse": 768, "dense": 384}  # Their sums stay in the second cache level.
 _TASKS_PER_THREAD = 2
 
@@ -58,7 +60,7 @@ class Filler(NamedTuple):
 
     kernel: Kernel | None
     arguments: Sequence[Argument]
-    features: Tile | None = None  # if it reads one row for each, to be fetched ahead
+    features: Tile | None = None  # if it reads one row for each
 
 
 def packed_factor(weight: PackedWeight, tiling: Tiling) -> Factor:
@@ -86,7 +88,7 @@ def multiply_call(
     lanes: Argument,
     destination: Tile | None = None,
 ) -> Call:
-    """`destination` is where the sums will go. It is only fetched ahead."""
+    """Given the `destination` of the sums, the tile fetches it, and the features, ahead."""
     arguments: list[Argument] = [
         factor.depth,
         factor.block,
@@ -96,7 +98,7 @@ def multiply_call(
         rows,
     ]
     for tile in (filler.features, destination):
-        arguments += tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
+        arguments += tile[:2] if destination and tile and tile.lane_stride == 1 else (0, 0)
     arguments += (*factor.arguments, *filler.arguments)
     return Call(_multiply(factor.tile, filler.kernel), arguments)
 
@@ -130,7 +132,10 @@ def add_product(
 ) -> None:
     """Add the stage for `result`, which has the shape that `tiling` cuts, as the epilogue does."""
     written = tiling.tile(result)
-    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, written)]
+    is_far = result.size // result.shape[-2] > CACHED_LANES
+    calls = [
+        multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, written if is_far else None)
+    ]
     calls += epilogue.calls(binder, tiling, SUMS, written)
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 

@@ -44,14 +44,16 @@ class _Lookahead:
         self._code = code
         self._streams = [(code.floats(), code.integer(), code.integer()) for _ in range(2)]
         self._row = code.variable(code.constant(0))
+        self._count = self._streams[0][2].at_least(self._streams[1][2])
 
     def fetch_row(self) -> None:
         row = self._row.get()
-        for start, stride, count in self._streams:
-            with self._code.when(row < count):
-                for lane in range(0, PANEL, _LINE):
-                    (start + row * stride + lane).prefetch(level=2)
-        self._row.set(row + 1)
+        with self._code.when(row < self._count):
+            for start, stride, count in self._streams:
+                with self._code.when(row < count):
+                    for lane in range(0, PANEL, _LINE):
+                        (start + row * stride + lane).prefetch(level=2)
+            self._row.set(row + 1)
 
 
 class _Registers:
@@ -98,93 +100,88 @@ def widths(code: Code, lanes: Int, most: int) -> Iterator[int]:
 
 
 class Group(NamedTuple):
-    """GROUP rows of one block. Their entries alternate, and each row has `length` of them."""
+    """GROUP rows of one block. Their entries alternate, from `start` up to `stop`."""
 
-    length: Int
-    chunk_start: Int  # counted from the task's first row
+    start: Int
+    stop: Int
+    sums: Pointer[Float]  # of the chunk
     rows: Pointer[Int]  # within the chunk
-    values: Pointer[Float]
-    columns: Pointer[Int]
-
-    def columns_at(self, entry: Int | int) -> Int:
-        """GROUP columns as the bytes of one number, since loads are what limits the tiles."""
-        return (self.columns + entry).as_integers(np.uint32)[0]
 
 
 class SparseGroups:
     """The arguments that describe a SparseWeight, and a loop over a task's groups."""
 
-    def __init__(self, code: Code, task: TileTask) -> None:
-        self._code, self._task = code, task
+    def __init__(self, code: Code, task: TileTask, sums_pitch: int) -> None:
+        self._code, self._task, self._sums_pitch = code, task, sums_pitch
         first_row, self._chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
-        self._heads, self._starts = code.integers(np.uint8), code.integers()
-        self._values, self._columns = code.floats(), code.integers(np.uint8)
+        self._heads, starts = code.integers(np.uint8), code.integers()
+        self.values, self._columns = code.floats(), code.integers(np.uint8)
         self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
+        self.first_entry = starts[self._first_chunk]
+
+    def columns(self, entry: Int, count: int = GROUP) -> list[Int]:
+        """From one load, since loads are what limits the tiles."""
+        word = (self._columns + entry).as_integers(np.uint32)[0]
+        return [(word >> (8 * n)) & 0xFF for n in range(count)]
 
     def __iter__(self) -> Iterator[Group]:
         """Empty groups come only in the first block, which must write every sum."""
         code, task = self._code, self._task
         head_bytes = (self._chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
-        start = self._starts[self._first_chunk]
         heads = code.variable(self._heads + self._first_chunk * head_bytes)
-        values, columns = code.variable(self._values + start), code.variable(self._columns + start)
+        entry, shortest = code.variable(self.first_entry), task.block.at_most(1).in_register()
         with code.loop(0, task.rows, self._chunk_rows) as chunk_start:
-            with code.loop(0, head_bytes, GROUP + 1):
-                head = heads.get()
-                group = Group(head[0], chunk_start, head + 1, values.get(), columns.get())
-                heads.set(head + (GROUP + 1))
-                values.set(group.values + group.length * GROUP)
-                columns.set(group.columns + group.length * GROUP)
-                with code.when((group.length > 0) | task.block.equals(0)):
+            sums = (task.sums + chunk_start * self._sums_pitch).in_register()
+            with code.loop(0, head_bytes, GROUP + 1) as offset:
+                head, start = heads.get() + offset, entry.get()
+                length = head[0]
+                with code.when(length >= shortest):
                     for line in range(3):
-                        (group.values + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
-                    (group.columns + _PREFETCH_ENTRIES).prefetch()
-                    yield group
+                        (self.values + start + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
+                    (self._columns + start + _PREFETCH_ENTRIES).prefetch()
+                    entry.set(start + length * GROUP)
+                    yield Group(start, entry.get(), sums, head + 1)
+            heads.set(heads.get() + head_bytes)
 
 
 @generated
 def sparse_tile(code: Code, same_columns: bool) -> None:
     """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
     task, lookahead = TileTask(code), _Lookahead(code)
-    groups = SparseGroups(code, task)
+    groups = SparseGroups(code, task, PANEL)
     for vectors in widths(code, task.lanes, PANEL // code.lanes):
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
             together //= 2
+        upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
         for group in groups:
-            if 2 * vectors * code.lanes > PANEL:  # A narrower panel's input is small.
-                lookahead.fetch_row()
+            lookahead.fetch_row()
             with code.loop(0, GROUP, together) as first:
                 registers = _Registers(code, together, vectors)
-                _add_entries(code, registers, task.slice, group, first, together, same_columns)
-                rows = [group.chunk_start + group.rows[first + n] for n in range(together)]
-                registers.store([task.sums + row * PANEL for row in rows], task.block)
+                if together < GROUP:  # Otherwise the group before has left them.
+                    upcoming.aim(group.start + first)
+                with code.loop(group.start + first, group.stop, GROUP) as entry:
+                    for row in range(together):
+                        if row == 0 or not same_columns:
+                            features = registers.load(upcoming.features[row].get())
+                        registers.add(row, groups.values[entry + row], features)
+                    upcoming.aim(entry + GROUP)
+                rows = [group.sums + group.rows[first + n] * PANEL for n in range(together)]
+                registers.store([row.in_register() for row in rows], task.block)
 
 
-def _add_entries(
-    code: Code,
-    registers: _Registers,
-    slice_: Pointer[Float],
-    group: Group,
-    first: Int,
-    together: int,
-    same_columns: bool,
-) -> None:
-    """Addresses are worked out a step ahead, so that the loads never wait for them."""
+class _Upcoming:
+    """The rows of the slice that the next entries take. Loads then never wait for an address."""
 
-    def addresses(entry: Int) -> list[Pointer[Float]]:
-        word = group.columns_at(entry)
-        columns = [(word >> (8 * n)) & 0xFF for n in range(1 if same_columns else together)]
-        return [(slice_ + column * PANEL).in_register() for column in columns]
+    def __init__(self, code: Code, task: TileTask, groups: SparseGroups, count: int) -> None:
+        self._slice, self._groups = task.slice, groups
+        self.features = [code.variable(task.slice) for _ in range(count)]
+        self.aim(groups.first_entry)
 
-    upcoming = [code.variable(address) for address in addresses(first)]
-    with code.loop(first, group.length * GROUP, GROUP) as entry:
-        for row in range(together):
-            if row < len(upcoming):
-                features = registers.load(upcoming[row].get())
-            registers.add(row, group.values[entry + row], features)
-        for variable, address in zip(upcoming, addresses(entry + GROUP), strict=True):
-            variable.set(address)
+    def aim(self, entry: Int) -> None:
+        columns = self._groups.columns(entry, len(self.features))
+        for feature, column in zip(self.features, columns, strict=True):
+            feature.set((self._slice + column * PANEL).in_register())
 
 
 @generated

@@ -19,16 +19,16 @@ _PREFETCH_FLOATS = 1024
 def sparse_vector_tile(code: Code) -> None:
     """A group's rows are the lanes. Four scalar loads beat a gather on most processors."""
     task = TileTask(code)
-    for group in SparseGroups(code, task):
+    groups = SparseGroups(code, task, sums_pitch=1)
+    for group in groups:
         totals = code.variable(code.vector(0.0, GROUP))
-        with code.loop(0, group.length * GROUP, GROUP) as entry:
-            word = group.columns_at(entry)
-            features = code.vector(task.slice[word & 0xFF], GROUP)
-            for row in range(1, GROUP):
-                features = features.with_lane(row, task.slice[(word >> (8 * row)) & 0xFF])
-            totals.set(totals.get() + (group.values + entry).load(GROUP) * features)
+        with code.loop(group.start, group.stop, GROUP) as entry:
+            features = code.vector(0.0, GROUP)
+            for row, column in enumerate(groups.columns(entry)):
+                features = features.with_lane(row, task.slice[column])
+            totals.set(totals.get() + (groups.values + entry).load(GROUP) * features)
         for row in range(GROUP):
-            task.sums[group.chunk_start + group.rows[row]] += totals.get().lane(row)
+            group.sums[group.rows[row]] += totals.get().lane(row)
 
 
 @generated
