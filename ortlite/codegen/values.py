@@ -84,10 +84,10 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
 
-    def across(self, combine: Callable[[Self, Self], Self]) -> Self:
-        """All the lanes combined, in every lane."""
+    def across(self, combine: Callable[[Self, Self], Self], apart: int = 1) -> Self:
+        """In every lane, the combination of all that are a multiple of `apart` from it."""
         total, distance = self, self.lanes // 2
-        while distance:
+        while distance >= apart:
             swapped = total.shuffle(total, [lane ^ distance for lane in range(self.lanes)])
             total, distance = combine(total, swapped), distance // 2
         return total
@@ -249,6 +249,12 @@ class Float(Number):
     def rounded_product(self, other: Float) -> Float:
         """Unlike `*`, it never becomes part of an FMA."""
         return self.like(self.builder.fmul(self.raw, other.raw))
+
+    def look_up(self, upper: Float, picks: Int) -> Float:
+        """The lanes that `picks` number, modulo 32, of this vector and `upper`. AVX-512 only."""
+        operands = [self.raw, picks.raw, upper.raw]
+        name = "x86.avx512.vpermi2var.ps.512"
+        return self.like(intrinsic(self.builder, name, self.raw.type, operands))
 
     def is_nan(self) -> Mask:
         return ~self.equals(self)

@@ -18,8 +18,8 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_kernel
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.packing import BLOCK, PackedWeight
-from ortlite.kernels.cpu.tiles import SPARE_ROWS, dense_tile, lane_step
+from ortlite.kernels.cpu.packing import PackedWeight
+from ortlite.kernels.cpu.tiles import BLOCK, SPARE_ROWS, dense_tile, lane_step
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling, even_piece, scratch_tile
 from ortlite.kernels.cpu.views import ITEM, View
 

@@ -20,13 +20,12 @@ from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.copying import copy_stage
-from ortlite.kernels.cpu.tiles import GROUP, dense_tile, sparse_tile
+from ortlite.kernels.cpu.tiles import BLOCK, GROUP, dense_tile, sparse_tile
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.kernels.cpu.vector_tiles import dense_vector_tile, sparse_vector_tile
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.sparse.host import as_csr, count_nonzeros, densify
 
-BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 _CHUNK = 256  # output rows that are sorted together, and the least that a task takes
 
 # The sparse tile is the quicker one up to this share of non-zeros.
@@ -154,7 +153,7 @@ class SparseWeight(PackedWeight):
 
         cursors, size = self._form_groups(counts)
         self._values = _empty((size,), np.float32)
-        self._columns = _empty((size + 2 * GROUP,), np.uint8)  # The tile reads a step ahead.
+        self._columns = _empty((size + 4 * GROUP,), np.uint8)  # Tiles read past the last entry.
         self._values.fill(0)
         self._columns.fill(self.block)
         values = matrix.values.numpy()

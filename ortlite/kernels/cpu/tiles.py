@@ -18,6 +18,7 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import PANEL
 
+BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 GROUP = 4  # rows of a sparse weight that are packed together
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _LINE = 16  # floats in a cache line
@@ -115,13 +116,13 @@ class SparseGroups:
         self._code, self._task, self._sums_pitch = code, task, sums_pitch
         first_row, self._chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
         self._heads, starts = code.integers(np.uint8), code.integers()
-        self.values, self._columns = code.floats(), code.integers(np.uint8)
+        self.values, self.column_bytes = code.floats(), code.integers(np.uint8)
         self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
         self.first_entry = starts[self._first_chunk]
 
     def columns(self, entry: Int, count: int = GROUP) -> list[Int]:
         """From one load, since loads are what limits the tiles."""
-        word = (self._columns + entry).as_integers(np.uint32)[0]
+        word = (self.column_bytes + entry).as_integers(np.uint32)[0]
         return [(word >> (8 * n)) & 0xFF for n in range(count)]
 
     def __iter__(self) -> Iterator[Group]:
@@ -138,7 +139,7 @@ class SparseGroups:
                 with code.when(length >= shortest):
                     for line in range(3):
                         (self.values + start + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
-                    (self._columns + start + _PREFETCH_ENTRIES).prefetch()
+                    (self.column_bytes + start + _PREFETCH_ENTRIES).prefetch()
                     entry.set(start + length * GROUP)
                     yield Group(start, entry.get(), sums, head + 1)
             heads.set(heads.get() + head_bytes)

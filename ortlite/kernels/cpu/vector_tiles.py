@@ -9,7 +9,9 @@ import operator
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
-from ortlite.kernels.cpu.tiles import GROUP, SparseGroups, TileTask
+from ortlite.codegen.target import host_features
+from ortlite.codegen.values import Float
+from ortlite.kernels.cpu.tiles import BLOCK, GROUP, Group, SparseGroups, TileTask
 
 _DOT_ROWS = 4
 _PREFETCH_FLOATS = 1024
@@ -17,18 +19,45 @@ _PREFETCH_FLOATS = 1024
 
 @generated
 def sparse_vector_tile(code: Code) -> None:
-    """A group's rows are the lanes. Four scalar loads beat a gather on most processors."""
+    """A group's rows are the lanes."""
     task = TileTask(code)
     groups = SparseGroups(code, task, sums_pitch=1)
+    has_lookup = code.lanes == 16 and host_features().get("avx512f")
+    table = [(task.slice + at).load(16) for at in range(0, BLOCK, 16)] if has_lookup else []
     for group in groups:
-        totals = code.variable(code.vector(0.0, GROUP))
-        with code.loop(group.start, group.stop, GROUP) as entry:
-            features = code.vector(0.0, GROUP)
-            for row, column in enumerate(groups.columns(entry)):
-                features = features.with_lane(row, task.slice[column])
-            totals.set(totals.get() + (groups.values + entry).load(GROUP) * features)
+        totals = (
+            _by_lookup(code, groups, group, table)
+            if table
+            else _by_loads(code, groups, group, task)
+        )
         for row in range(GROUP):
-            group.sums[group.rows[row]] += totals.get().lane(row)
+            group.sums[group.rows[row]] += totals.lane(row)
+
+
+def _by_loads(code: Code, groups: SparseGroups, group: Group, task: TileTask) -> Float:
+    """Four scalar loads beat a gather on most processors."""
+    totals = code.variable(code.vector(0.0, GROUP))
+    with code.loop(group.start, group.stop, GROUP) as entry:
+        features = code.vector(0.0, GROUP)
+        for row, column in enumerate(groups.columns(entry)):
+            features = features.with_lane(row, task.slice[column])
+        totals.set(totals.get() + (groups.values + entry).load(GROUP) * features)
+    return totals.get()
+
+
+def _by_lookup(code: Code, groups: SparseGroups, group: Group, table: list[Float]) -> Float:
+    """With AVX-512 the whole slice is in registers, and 16 entries pick from them at once."""
+    totals = code.variable(code.vector(0.0))
+    with code.loop(group.start, group.stop, code.lanes) as entry:
+        columns = (groups.column_bytes + entry).load(code.lanes)
+        features = table[0].look_up(table[1], columns)
+        for pair in range(2, len(table), 2):
+            picked = table[pair].look_up(table[pair + 1], columns)
+            features = picked.where(columns >= pair * code.lanes, features)
+        present = code.lane_numbers() < group.stop - entry
+        products = (groups.values + entry).load(code.lanes, present) * features
+        totals.set((totals.get() + products).where(present & (columns < BLOCK), totals.get()))
+    return totals.get().across(operator.add, apart=GROUP)
 
 
 @generated

@@ -143,6 +143,22 @@ def test_infinity_meets_only_the_weights_that_are_there(target):
     assert check_twin(model, {"x": x}, sparse_kernels="off")[0].kind == "dense"
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("depth", [95, 96, 192])
+def test_infinity_at_any_feature_of_a_block(target, tokens, depth):
+    rng = np.random.default_rng(10)
+    weight = np.abs(whole_numbers(rng, (depth, 21), 0.2))
+    session = ortlite.InferenceSession(
+        make_model(
+            [node("MatMul", "x w")], {"x": (np.float32, [tokens, depth])}, weights={"w": weight}
+        )
+    )
+    for feature in range(depth):
+        x = whole_numbers(rng, (tokens, depth))
+        x[:, feature] = np.inf
+        assert_same(session.run(None, {"x": x})[0], x @ scipy.sparse.csr_array(weight))
+
+
 @pytest.mark.parametrize("stray", [0, 1], ids=["blocks", "one entry outside them"])
 def test_block_pruned_weights(target, stray):
     rng = np.random.default_rng(9)
