@@ -1,1 +1,4 @@
-"""cli."""
+"""The command line: arguments and display only.
+
+Private: nothing here is part of the public API.
+"""

@@ -21,7 +21,7 @@ from ortlite.graph.schemas import check_node, newest_opsets
 from ortlite.graph.tensors import read_sparse_tensor, read_tensor
 
 # Before this, every initializer had to be listed as an input, and none was meant as a default.
-_IR_WITH_DEFAULTS = 4
+IR_WITH_DEFAULTS = 4
 _MAX_OPSET = 2**31 - 1
 
 
@@ -105,7 +105,7 @@ class _Builder:
 
     def _add_input(self, graph: Graph, name: str, info: onnx.ValueInfoProto) -> None:
         if (default := graph.constants.get(name)) is not None:
-            is_old = 0 < self._model.ir_version < _IR_WITH_DEFAULTS
+            is_old = 0 < self._model.ir_version < IR_WITH_DEFAULTS
             if is_old and not isinstance(default, SparseTensor):
                 return
             graph.defaults[name] = graph.constants.pop(name)

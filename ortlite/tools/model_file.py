@@ -13,6 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from ortlite.framework.element_types import DTYPES
 from ortlite.framework.status import Error
+from ortlite.graph.builder import IR_WITH_DEFAULTS
 from ortlite.graph.file import Source, read_proto
 from ortlite.graph.tensors import read_tensor
 from ortlite.tools.atomic import atomic_write
@@ -21,7 +22,6 @@ from ortlite.tools.atomic import atomic_write
 MAX_INLINE_BYTES = 2**31 - 2**26
 _SMALLEST_EXTERNAL_BYTES = 1024
 _EXTERNAL_ALIGNMENT = 64
-_IR_WITH_DEFAULTS = 4
 _IR_WITH_SPARSE_INITIALIZERS = 6
 
 
@@ -58,7 +58,7 @@ def write_model(model: ModelProto, path: Path, *, external_data: bool) -> None:
 
 def allow_sparse_initializers(model: ModelProto) -> None:
     """Raise the model's IR version to the first that has them, and keep its meaning."""
-    if 0 < model.ir_version < _IR_WITH_DEFAULTS:
+    if 0 < model.ir_version < IR_WITH_DEFAULTS:
         # Its initializers had to be inputs too, which would now make them overridable.
         for graph in graphs(model):
             weights = {tensor.name for tensor in graph.initializer}
