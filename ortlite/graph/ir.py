@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -106,6 +106,10 @@ class Graph:
             for name in dict.fromkeys(node.reads()):
                 readers[name].append(node)
         return readers
+
+    def read_counts(self) -> Counter[str]:
+        """How often each value is read, by a node or as an output."""
+        return Counter(self.outputs + [name for node in self.nodes for name in node.reads()])
 
     def captures(self) -> list[str]:
         """The values of enclosing graphs that this one reads."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ class Emitter:
         self.graph = graph
         self.nodes: list[Node] = []
         self.stem = ""  # of the new names
-        self._readers = Counter(graph.outputs + [x for node in graph.nodes for x in node.reads()])
+        self._readers = graph.read_counts()
 
     def __call__(self, op_type: str, *inputs: str | Constant | float, **attributes: Any) -> str:
         """Add a node, by default of opset 13, and return its result's name. Numbers are float32."""

@@ -6,7 +6,6 @@ A sparse constant is never made dense: a node that cannot keep it sparse is left
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def fold_constants(graph: Graph, budget: int) -> int:
 
     A weight that only a folded node read is freed at once, and passes its name on.
     """
-    readers = Counter(graph.outputs + [name for node in graph.nodes for name in node.reads()])
+    readers = graph.read_counts()
     renamed: dict[str, str] = {}
     kept = []
     for node in graph.nodes:

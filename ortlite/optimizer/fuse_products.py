@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.matmul import DynamicProduct, WeightProduct, is_stored_transposed
 from ortlite.kernels.cpu.packing import PackedWeight, pack, suits_blocks
@@ -13,7 +11,7 @@ from ortlite.optimizer.settings import Settings
 
 def fuse_products(graph: Graph, settings: Settings) -> None:
     """A weight is packed once for all that use it the same way, and freed after the last."""
-    readers = Counter(graph.outputs + [name for node in graph.nodes for name in node.reads()])
+    readers = graph.read_counts()
     packed: dict[tuple[str, bool], PackedWeight] = {}
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):

@@ -26,7 +26,7 @@ _OPSET = 14  # of the nodes that a bias becomes
 
 def fuse_windows(graph: Graph, settings: Settings) -> None:
     """A weight is freed as soon as its last reader has packed it."""
-    readers = Counter(graph.outputs + [name for node in graph.nodes for name in node.reads()])
+    readers = graph.read_counts()
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):
         if not _are_plain(node.inputs[:1], graph) or any(node.outputs[1:]):
