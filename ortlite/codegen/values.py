@@ -54,10 +54,13 @@ class Value:
     def like(self, raw: Any) -> Self:
         return type(self)(self.builder, raw)
 
-    def in_register(self) -> Self:
-        """This scalar or address, as it is. LLVM would repeat its arithmetic at each use."""
+    def in_register(self, *, here: bool = False) -> Self:
+        """This scalar or address, as it is. LLVM would repeat its arithmetic at each use.
+
+        With `here`, no load or store moves past this point.
+        """
         identity = ir.FunctionType(self.raw.type, [self.raw.type])
-        return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=False))
+        return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=here))
 
     def coerce(self, other: Value | float) -> Any:
         """`other` as an LLVM value of this one's type."""

@@ -213,10 +213,15 @@ class _Fill:
 @generated
 def _fill_by_rows(code: Code) -> None:
     fill = _Fill(code)
-    with code.loop(0, fill.count) as row:
-        source, result = fill.source + row * fill.row_stride, fill.slice + row * PANEL
-        for lane, mask in code.vectors(fill.lanes):
-            (result + lane).store((source + lane).load(code.lanes, mask))
+    vectors = (fill.lanes + (code.lanes - 1)) // code.lanes
+    for count in code.cases(vectors, range(1, PANEL // code.lanes + 1)):
+        *whole, last = range(0, count * code.lanes, code.lanes)
+        masks = {**dict.fromkeys(whole), last: code.first_lanes(fill.lanes - last)}
+        with code.loop(0, fill.count) as row:
+            source, result = fill.source + row * fill.row_stride, fill.slice + row * PANEL
+            loaded = {lane: (source + lane).load(code.lanes, mask) for lane, mask in masks.items()}
+            for lane, vector in loaded.items():
+                (result + lane).store(vector)
 
 
 @generated

@@ -120,10 +120,9 @@ class SparseGroups:
         self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
         self.first_entry = starts[self._first_chunk]
 
-    def columns(self, entry: Int, count: int = GROUP) -> list[Int]:
-        """From one load, since loads are what limits the tiles."""
-        word = (self.column_bytes + entry).as_integers(np.uint32)[0]
-        return [(word >> (8 * n)) & 0xFF for n in range(count)]
+    def columns(self, entry: Int) -> Int:
+        """A byte for each row of a group, from one load, since loads are what limits the tiles."""
+        return (self.column_bytes + entry).as_integers(np.uint32)[0]
 
     def __iter__(self) -> Iterator[Group]:
         """Empty groups come only in the first block, which must write every sum."""
@@ -161,14 +160,12 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
                 registers = _Registers(code, together, vectors)
                 if together < GROUP:  # Otherwise the group before has left them.
                     upcoming.aim(group.start + first)
-                with code.loop(group.start + first, group.stop, GROUP) as entry:
-                    for row in range(together):
-                        if row == 0 or not same_columns:
-                            features = registers.load(upcoming.features[row].get())
-                        registers.add(row, groups.values[entry + row], features)
-                    upcoming.aim(entry + GROUP)
                 rows = [group.sums + group.rows[first + n] * PANEL for n in range(together)]
-                registers.store([row.in_register() for row in rows], task.block)
+                rows = [row.in_register() for row in rows]
+                with code.loop(group.start + first, group.stop, GROUP) as entry:
+                    for row, features in enumerate(upcoming.take(registers, entry, together)):
+                        registers.add(row, groups.values[entry + row], features)
+                registers.store(rows, task.block)
 
 
 class _Upcoming:
@@ -176,13 +173,28 @@ class _Upcoming:
 
     def __init__(self, code: Code, task: TileTask, groups: SparseGroups, count: int) -> None:
         self._slice, self._groups = task.slice, groups
-        self.features = [code.variable(task.slice) for _ in range(count)]
+        self._rows = [code.variable(task.slice) for _ in range(count)]
         self.aim(groups.first_entry)
 
     def aim(self, entry: Int) -> None:
-        columns = self._groups.columns(entry, len(self.features))
-        for feature, column in zip(self.features, columns, strict=True):
-            feature.set((self._slice + column * PANEL).in_register())
+        columns = self._groups.columns(entry)
+        for n, row in enumerate(self._rows):
+            row.set((self._slice + column(columns, n) * PANEL).in_register())
+
+    def take(self, registers: _Registers, entry: Int, count: int) -> Iterator[list[Float]]:
+        """The features for `count` entries. After each one's arithmetic, aim at its successor.
+
+        Bunched at the end of the loop, that integer work takes the ports that the FMAs need.
+        """
+        columns = self._groups.columns(entry + GROUP)
+        for n, row in enumerate(self._rows):
+            yield from [registers.load(row.get())] * (count // len(self._rows))
+            columns = columns.in_register(here=True)
+            row.set((self._slice + column(columns, n) * PANEL).in_register(here=True))
+
+
+def column(columns: Int, row: int) -> Int:
+    return (columns >> (8 * row)) & 0xFF
 
 
 @generated

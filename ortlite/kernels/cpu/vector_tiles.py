@@ -11,7 +11,7 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.target import host_features
 from ortlite.codegen.values import Float
-from ortlite.kernels.cpu.tiles import BLOCK, GROUP, Group, SparseGroups, TileTask
+from ortlite.kernels.cpu.tiles import BLOCK, GROUP, Group, SparseGroups, TileTask, column
 
 _DOT_ROWS = 4
 _PREFETCH_FLOATS = 1024
@@ -39,8 +39,9 @@ def _by_loads(code: Code, groups: SparseGroups, group: Group, task: TileTask) ->
     totals = code.variable(code.vector(0.0, GROUP))
     with code.loop(group.start, group.stop, GROUP) as entry:
         features = code.vector(0.0, GROUP)
-        for row, column in enumerate(groups.columns(entry)):
-            features = features.with_lane(row, task.slice[column])
+        columns = groups.columns(entry)
+        for row in range(GROUP):
+            features = features.with_lane(row, task.slice[column(columns, row)])
         totals.set(totals.get() + (groups.values + entry).load(GROUP) * features)
     return totals.get()
 
