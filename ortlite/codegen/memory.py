@@ -96,9 +96,10 @@ class Pointer(Value, Generic[N]):
     def atomic_load(self) -> Int:
         return Int(self.builder, self.builder.load_atomic(self.raw, "acquire", 8, typ=I64))
 
-    def atomic_add(self, amount: Int | int) -> None:
+    def atomic_add(self, amount: Int | int) -> Int:
+        """Returns the value from before."""
         raw = amount.raw if isinstance(amount, Int) else I64(amount)
-        self.builder.atomic_rmw("add", self.raw, raw, "acq_rel")
+        return Int(self.builder, self.builder.atomic_rmw("add", self.raw, raw, "acq_rel"))
 
     def compare_and_swap(self, expected: Int, new: Int) -> Mask:
         """Store `new` if `expected` is still there, and say whether it was."""

@@ -1,7 +1,9 @@
 """The threads that run a script.
 
-The calling thread leads: it opens one stage at a time, and everyone claims tasks from one counter.
-A worker that is asleep or not scheduled holds no task, so it delays nobody.
+The calling thread leads: it opens one stage at a time, and everyone claims tickets from one counter.
+A ticket is good for one task. Each thread takes them from its own stretch of the stage while that
+lasts, so it mostly reads what it wrote in the stage before, and then from the others' stretches.
+A worker that is asleep or not scheduled holds no ticket, so it delays nobody.
 """
 
 from __future__ import annotations
@@ -28,9 +30,10 @@ from ortlite.framework.arrays import Array, address_of
 
 # Words of the board that a team shares. The counters never go back, so a late worker cannot take
 # an old ticket for a new one. Those that different threads write are a cache line apart.
-_OPENED, _STAGE, _FIRST_TICKET, _SLOTS, _SCRATCH, _SCRATCH_BYTES, _BUSY = range(7)
-_CLAIMED, _FINISHED = 16, 32
-_BOARD_WORDS = 48
+_OPENED, _STAGE, _THREADS, _SLOTS, _SCRATCH, _SCRATCH_BYTES, _BUSY = range(7)
+_APART = 16
+_CLAIMED, _FINISHED, _STRETCHES = _APART, 2 * _APART, 3 * _APART
+_NEXT, _END = range(2)  # of a thread's stretch
 
 _SPINS_BETWEEN_YIELDS = 64
 _IDLE_YIELDS = 200  # between runs, before a worker sleeps: a few hundred microseconds
@@ -108,8 +111,9 @@ class _Crew:
     def __init__(self, size: int) -> None:
         self.process = os.getpid()
         self.lock = threading.Lock()
-        board = aligned_empty((_BOARD_WORDS,), np.int64)
+        board = aligned_empty((_STRETCHES + size * _APART,), np.int64)
         board.fill(0)
+        board[_THREADS] = size
         self._board = board
         self.board_address = address_of(board)
         self._workers: list[_Worker] = []
@@ -169,7 +173,11 @@ def _lead(code: Code) -> None:
             with code.loop(0, task_count) as task:
                 code.call(run_task(), stage, task, slots, scratch)
         with code.when(shared):
-            board[_STAGE], board[_FIRST_TICKET] = stage.address(), board[_OPENED]
+            board[_STAGE], threads = stage.address(), board[_THREADS]
+            with code.loop(0, threads) as thread:
+                stretch = board + _STRETCHES + thread * _APART
+                for word in (_NEXT, _END):  # Rounded up, so that the leader's is never empty.
+                    stretch[word] = ((thread + word) * task_count + threads - 1) // threads
             (board + _OPENED).atomic_add(task_count)
             _drain(code, board, code.constant(0))
             with code.repeat() as leave:
@@ -204,10 +212,21 @@ def _drain(code: Code, board: Pointer[Int], thread: Int) -> None:
         ticket = (board + _CLAIMED).atomic_load()
         leave(ticket >= (board + _OPENED).atomic_load())
         with code.when((board + _CLAIMED).compare_and_swap(ticket, ticket + 1)):
-            task, scratch = ticket - board[_FIRST_TICKET], board[_SCRATCH]
-            own_scratch = scratch + thread * board[_SCRATCH_BYTES]
-            code.call(run_task(), board[_STAGE], task, board[_SLOTS], own_scratch)
+            task = _take_task(code, board, thread)
+            scratch = board[_SCRATCH] + thread * board[_SCRATCH_BYTES]
+            code.call(run_task(), board[_STAGE], task, board[_SLOTS], scratch)
             (board + _FINISHED).atomic_add(1)
+
+
+def _take_task(code: Code, board: Pointer[Int], thread: Int) -> Int:
+    """There are as many tasks as tickets, so the holder of one always finds a task."""
+    owner, task = code.variable(thread), code.variable(thread)
+    with code.repeat() as leave:
+        stretch = board + _STRETCHES + owner.get() * _APART
+        task.set((stretch + _NEXT).atomic_add(1))
+        leave(task.get() < stretch[_END])
+        owner.set((owner.get() + 1) % board[_THREADS])
+    return task.get()
 
 
 def _yield_processor(code: Code, ignored: Pointer[Int]) -> None:

@@ -27,9 +27,11 @@ SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
 
 CACHED_LANES = 4 * PANEL  # With more tokens than this, activations outgrow the caches.
+_CACHED_FEATURES = 1 << 16  # More elements than this have left the second level when they are read.
 
 _TASK_ROWS = {"sparse": 768, "dense": 384}  # Their sums stay in the second cache level.
-_TASKS_PER_THREAD = 2
+_FILLING_ROWS = 6  # Filling a slice takes as long as this many dense rows.
+_STRAGGLING = 0.1  # the share of a task by which one thread may be later than the others
 
 
 class Product(Operation):
@@ -86,9 +88,9 @@ def multiply_call(
     sums: Tile,
     rows: Argument,
     lanes: Argument,
-    destination: Tile | None = None,
+    ahead: tuple[Tile | None, Tile | None] = (None, None),
 ) -> Call:
-    """Given the `destination` of the sums, the tile fetches it, and the features, ahead."""
+    """The tile fetches `ahead` the features and the destination of the sums, if given."""
     arguments: list[Argument] = [
         factor.depth,
         factor.block,
@@ -97,8 +99,8 @@ def multiply_call(
         lanes,
         rows,
     ]
-    for tile in (filler.features, destination):
-        arguments += tile[:2] if destination and tile and tile.lane_stride == 1 else (0, 0)
+    for tile in ahead:
+        arguments += tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
     arguments += (*factor.arguments, *filler.arguments)
     return Call(_multiply(factor.tile, filler.kernel), arguments)
 
@@ -114,13 +116,26 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
     width = panel_lanes(lanes)
     panels = math.prod(outer) * -(-lanes // width)
     chunk = weight.chunk if weight else current_target().dense_rows
-    most = _TASK_ROWS[weight.kind if weight else "dense"]
-    if threads > 1:
-        most = min(most, -(-rows * panels // (_TASKS_PER_THREAD * threads)))
-    height = even_piece(-(-rows // chunk), max(most // chunk, 1)) * chunk
-    # Of the weights and the activations, the larger is the one to read only once.
+    is_sparse = weight is not None and weight.kind == "sparse"
+    most = max(_TASK_ROWS["sparse" if is_sparse else "dense"] // chunk, 1)
+    filling = _FILLING_ROWS / (max(weight.density, 0.01) if weight and is_sparse else 1) / chunk
+    height = chunk * _task_chunks(-(-rows // chunk), most, filling, panels, threads)
+    # Of the weights and the activations, the larger is the one to read only once. But a thread
+    # that stays with its panel finds the activations in its own cache.
     small_weight = weight is not None and weight.nbytes < ITEM * weight.depth * lanes
-    return Tiling(shape, height, width, rows_fastest=small_weight)
+    return Tiling(shape, height, width, rows_fastest=small_weight or threads > 1)
+
+
+def _task_chunks(chunks: int, most: int, filling: float, panels: int, threads: int) -> int:
+    """The height that finishes soonest, given that each task fills the slices again."""
+
+    def duration(pieces: int) -> float:
+        rounds = -(-panels * pieces // threads) + _STRAGGLING
+        return rounds * (-(-chunks // pieces) + filling)
+
+    fewest = -(-chunks // most)
+    choices = range(fewest, min(fewest + 2 * (threads - 1), chunks) + 1)
+    return -(-chunks // min(choices, key=duration))
 
 
 def scratch_bytes(*rows_of_sums: int) -> int:
@@ -132,10 +147,13 @@ def add_product(
 ) -> None:
     """Add the stage for `result`, which has the shape that `tiling` cuts, as the epilogue does."""
     written = tiling.tile(result)
-    is_far = result.size // result.shape[-2] > CACHED_LANES
-    calls = [
-        multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, written if is_far else None)
-    ]
+    tokens = result.size // result.shape[-2]
+    is_large = tokens > CACHED_LANES
+    ahead = (
+        filler.features if is_large or tokens * factor.depth > _CACHED_FEATURES else None,
+        written if is_large else None,
+    )
+    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, ahead)]
     calls += epilogue.calls(binder, tiling, SUMS, written)
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 

@@ -135,7 +135,7 @@ class SparseWeight(PackedWeight):
 
     def __init__(self, matrix: SparseTensor, transposed: bool, chunk: int, density: float) -> None:
         rows, depth = matrix.shape[::-1] if transposed else matrix.shape
-        super().__init__(rows, depth, chunk or even_piece(rows, _CHUNK, GROUP), density)
+        super().__init__(rows, depth, chunk or _sparse_chunk(rows), density)
         self._chunk_count = -(-rows // self.chunk)
         places = -(-self.chunk // GROUP) * GROUP  # in a chunk, with empty rows to fill its groups
         row_chunks, row_places = np.divmod(np.arange(rows), self.chunk)
@@ -192,6 +192,11 @@ class SparseWeight(PackedWeight):
         real = columns != self.block
         shape = (self.rows, self.depth)
         return SparseTensor.from_coo(self._values[real.ravel()], positions[real], shape)
+
+
+def _sparse_chunk(rows: int) -> int:
+    """Several chunks are an even number, which two threads can share."""
+    return even_piece(rows if rows <= _CHUNK else -(-rows // 2), _CHUNK, GROUP)
 
 
 class _Entries:
