@@ -87,6 +87,11 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
 
+    def repeated(self, lanes: int) -> Self:
+        """This vector over and over, up to a length of `lanes`."""
+        picks = [lane % self.lanes for lane in range(lanes)]
+        return self if lanes == self.lanes else self.shuffle(self, picks)
+
     def across(self, combine: Callable[[Self, Self], Self], apart: int = 1) -> Self:
         """In every lane, the combination of all that are a multiple of `apart` from it."""
         total, distance = self, self.lanes // 2

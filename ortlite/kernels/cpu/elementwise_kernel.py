@@ -13,10 +13,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
+from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.expression import Term
 from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
 from ortlite.kernels.cpu.tiling import PANEL
+from ortlite.kernels.cpu.views import ITEM
 
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
 
@@ -64,6 +66,8 @@ class _Loops:
         self.result = (code.floats(), code.integer())
         self.operands = [(code.floats(), code.integer()) for _ in form.operands]
         self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
+        # With one vector at a time, each step of a formula would wait for the one before.
+        self.wide = code.lanes * (code.target.registers // 8)
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))
         self.literal_only: set[int] = set()
@@ -106,11 +110,9 @@ class _Loops:
             with code.loop(0, self.rows) as row:
                 yield _Position(row, zero, code.lanes), known
             return
-        # With one vector at a time, each step of a reduction would wait for the one before.
-        wide = code.lanes * (code.target.registers // 8)
-        whole = self.lanes & -wide
-        with code.loop(0, whole, wide) as lane:
-            yield _Position(zero, lane, wide), self._literal_terms(wide)
+        whole = self.lanes & -self.wide
+        with code.loop(0, whole, self.wide) as lane:
+            yield _Position(zero, lane, self.wide), self._literal_terms(self.wide)
         with code.loop(whole, self.lanes, code.lanes) as lane:
             mask = code.first_lanes(self.lanes - lane)
             yield _Position(zero, lane, code.lanes, mask), self._literal_terms(code.lanes)
@@ -119,9 +121,14 @@ class _Loops:
         if self.form.inner == "rows":
             with self.code.loop(0, self.rows) as row:
                 yield start._replace(row=row)
-        else:
-            for lane, mask in self.code.vectors(self.lanes):
-                yield start._replace(lane=lane, mask=mask)
+            return
+        whole = self.code.constant(0)
+        if not self.level[self.root]:
+            whole = self.lanes & -self.wide
+            with self.code.loop(0, whole, self.wide) as lane:
+                yield start._replace(lane=lane, width=self.wide)
+        for lane, mask in self.code.vectors(self.lanes - whole):
+            yield start._replace(lane=whole + lane, mask=mask)
 
     def _literal_terms(self, width: int) -> _Known:
         known: _Known = {}
@@ -174,7 +181,7 @@ class _Loops:
         return None
 
     def _restored(self, known: _Known, here: _Position, level: int) -> _Known:
-        values = dict(known)
+        values = {index: value.repeated(here.width) for index, value in known.items()}
         if self.saved is not None and self.level[self.saved] + 1 < level:
             values[self.saved] = self._at(here).load(here.width, here.mask)
         return values
@@ -214,7 +221,8 @@ class _Loops:
 
     def _store(self, value: Float, here: _Position) -> None:
         if self.form.fetches_ahead:
-            (self._at(here) + self.lead).prefetch()
+            for lane in range(0, here.width, CACHE_LINE // ITEM):
+                (self._at(here) + self.lead + lane).prefetch()
         self._at(here).store(value, None if self.form.padded else here.mask)
 
     def _at(self, here: _Position) -> Pointer[Float]:
