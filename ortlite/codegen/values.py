@@ -258,6 +258,10 @@ class Float(Number):
         """Unlike `*`, it never becomes part of an FMA."""
         return self.like(self.builder.fmul(self.raw, other.raw))
 
+    def opaque(self) -> Float:
+        """This value, with its origin hidden. LLVM would make a load of each shuffle of a load."""
+        return self._call("arithmetic.fence")
+
     def look_up(self, upper: Float, picks: Int) -> Float:
         """The lanes that `picks` number, modulo 32, of this vector and `upper`. AVX-512 only."""
         operands = [self.raw, picks.raw, upper.raw]

@@ -153,6 +153,7 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
             together //= 2
+        short_of_loads = together == GROUP and vectors > 2 and not same_columns
         upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
         for group in groups:
             lookahead.fetch_row()
@@ -163,9 +164,20 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
                 rows = [group.sums + group.rows[first + n] * PANEL for n in range(together)]
                 rows = [row.in_register() for row in rows]
                 with code.loop(group.start + first, group.stop, GROUP) as entry:
+                    weights = _weights(code, groups.values + entry, together, short_of_loads)
                     for row, features in enumerate(upcoming.take(registers, entry, together)):
-                        registers.add(row, groups.values[entry + row], features)
+                        registers.add(row, next(weights), features)
                 registers.store(rows, task.block)
+
+
+def _weights(code: Code, values: Pointer[Float], count: int, one_load: bool) -> Iterator[Float]:
+    """Each is a load of its own, or a shuffle of `one_load`."""
+    if not one_load:
+        yield from (values[row] for row in range(count))
+        return
+    loaded = values.load(count).repeated(code.lanes).opaque()
+    for row in range(count):
+        yield loaded.shuffle(loaded, [lane - lane % count + row for lane in range(code.lanes)])
 
 
 class _Upcoming:
