@@ -87,10 +87,13 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
 
-    def repeated(self, lanes: int) -> Self:
-        """This vector over and over, up to a length of `lanes`."""
-        picks = [lane % self.lanes for lane in range(lanes)]
-        return self if lanes == self.lanes else self.shuffle(self, picks)
+    @classmethod
+    def joined(cls, vectors: Sequence[Self]) -> Self:
+        """The vectors end to end. The last is repeated until their count is a power of two."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [low.shuffle(high, range(2 * low.lanes)) for low, high in pairs]
+        return vectors[0]
 
     def across(self, combine: Callable[[Self, Self], Self], apart: int = 1) -> Self:
         """In every lane, the combination of all that are a multiple of `apart` from it."""

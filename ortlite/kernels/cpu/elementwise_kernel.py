@@ -20,6 +20,7 @@ from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import ITEM
 
+_LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
 
 Inner: TypeAlias = Literal["lanes", "rows"]
@@ -44,9 +45,11 @@ class Form(NamedTuple):
 
 
 class _Position(NamedTuple):
+    """Some vectors of a row, computed as one value. Only the last one has a `mask`."""
+
     row: Int
     lane: Int
-    width: int
+    vectors: int
     mask: Mask | None = None
 
 
@@ -67,7 +70,8 @@ class _Loops:
         self.operands = [(code.floats(), code.integer()) for _ in form.operands]
         self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
         # With one vector at a time, each step of a formula would wait for the one before.
-        self.wide = code.lanes * (code.target.registers // 8)
+        self.most_vectors = code.target.registers // 8 if len(terms) <= _LONG_FORMULA else 1
+        self.whole = self.lanes & -(self.most_vectors * code.lanes)
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))
         self.literal_only: set[int] = set()
@@ -105,36 +109,50 @@ class _Loops:
 
     def _outer_loop(self) -> Iterator[tuple[_Position, _Known]]:
         code, zero = self.code, self.code.constant(0)
-        if self.form.inner == "lanes":
-            known = self._literal_terms(code.lanes)
-            with code.loop(0, self.rows) as row:
-                yield _Position(row, zero, code.lanes), known
-            return
-        whole = self.lanes & -self.wide
-        with code.loop(0, whole, self.wide) as lane:
-            yield _Position(zero, lane, self.wide), self._literal_terms(self.wide)
-        with code.loop(whole, self.lanes, code.lanes) as lane:
-            mask = code.first_lanes(self.lanes - lane)
-            yield _Position(zero, lane, code.lanes, mask), self._literal_terms(code.lanes)
+        if self.form.inner == "rows":
+            with code.loop(0, self.whole, self.most_vectors * code.lanes) as lane:
+                start = _Position(zero, lane, self.most_vectors)
+                yield start, self._literal_terms(start)
+            yield from ((start, self._literal_terms(start)) for start in self._ends())
+        elif self.level[self.root]:
+            yield from self._rows(_Position(zero, zero, 1))
+        else:
+            with code.when(self.whole > 0):
+                yield from self._rows(_Position(zero, zero, self.most_vectors))
+            for start in self._ends():
+                yield from self._rows(start)
+
+    def _ends(self) -> Iterator[_Position]:
+        """What is left of a row after its whole values, which for a short input is all of it."""
+        code, rest = self.code, self.lanes - self.whole
+        count = (rest + (code.lanes - 1)) // code.lanes
+        for vectors in code.cases(count, range(1, self.most_vectors + 1)):
+            mask = code.first_lanes(rest - (vectors - 1) * code.lanes)
+            yield _Position(code.constant(0), self.whole, vectors, mask)
+
+    def _rows(self, start: _Position) -> Iterator[tuple[_Position, _Known]]:
+        known = self._literal_terms(start)
+        with self.code.loop(0, self.rows) as row:
+            yield start._replace(row=row), known
 
     def _inner_loop(self, start: _Position) -> Iterator[_Position]:
+        code = self.code
         if self.form.inner == "rows":
-            with self.code.loop(0, self.rows) as row:
+            with code.loop(0, self.rows) as row:
                 yield start._replace(row=row)
-            return
-        whole = self.code.constant(0)
-        if not self.level[self.root]:
-            whole = self.lanes & -self.wide
-            with self.code.loop(0, whole, self.wide) as lane:
-                yield start._replace(lane=lane, width=self.wide)
-        for lane, mask in self.code.vectors(self.lanes - whole):
-            yield start._replace(lane=whole + lane, mask=mask)
+        elif self.level[self.root]:
+            for lane, mask in code.vectors(self.lanes):
+                yield start._replace(lane=lane, mask=mask)
+        elif start.mask is None:
+            with code.loop(0, self.whole, start.vectors * code.lanes) as lane:
+                yield start._replace(lane=lane)
+        else:
+            yield start
 
-    def _literal_terms(self, width: int) -> _Known:
+    def _literal_terms(self, start: _Position) -> _Known:
         known: _Known = {}
-        anywhere = _Position(self.code.constant(0), self.code.constant(0), width)
         for index in sorted(self.literal_only):
-            self._compute(index, known, anywhere)
+            self._compute(index, known, start)
         return known
 
     def _reduce(self, level: int, known: _Known, start: _Position) -> None:
@@ -147,9 +165,7 @@ class _Loops:
         }
         if not reductions:
             return
-        totals = {
-            i: code.variable(code.vector(r.start, start.width)) for i, r in reductions.items()
-        }
+        totals = {i: code.variable(self._filled(r.start, start)) for i, r in reductions.items()}
         for here in self._inner_loop(start):
             values = self._restored(known, here, level)
             for index, reduction in reductions.items():
@@ -181,9 +197,9 @@ class _Loops:
         return None
 
     def _restored(self, known: _Known, here: _Position, level: int) -> _Known:
-        values = {index: value.repeated(here.width) for index, value in known.items()}
+        values = dict(known)
         if self.saved is not None and self.level[self.saved] + 1 < level:
-            values[self.saved] = self._at(here).load(here.width, here.mask)
+            values[self.saved] = self._load_vectors(self._at(here), here)
         return values
 
     def _sources(
@@ -204,7 +220,7 @@ class _Loops:
         if index not in known:
             name, arguments, attributes, number = self.terms[index]
             if name == "literal":
-                known[index] = self.code.vector(self.literals[number], here.width)
+                known[index] = self._filled(self.literals[number], here)
             elif name == "operand":
                 known[index] = self._load(number, here)
             else:
@@ -216,14 +232,27 @@ class _Loops:
         start, row_stride = self.operands[number]
         row = start + here.row * row_stride
         if self.form.operands[number].lanes:
-            return (row + here.lane).load(here.width, here.mask)
-        return self.code.vector(row[0], here.width)
+            return self._load_vectors(row + here.lane, here)
+        return self._filled(row[0], here)
+
+    def _filled(self, value: Float | float, here: _Position) -> Float:
+        return self.code.vector(value, self.code.lanes << (here.vectors - 1).bit_length())
+
+    def _load_vectors(self, start: Pointer[Float], here: _Position) -> Float:
+        lanes = self.code.lanes
+        return Float.joined([(start + at).load(lanes, mask) for at, mask in self._vectors(here)])
 
     def _store(self, value: Float, here: _Position) -> None:
-        if self.form.fetches_ahead:
-            for lane in range(0, here.width, CACHE_LINE // ITEM):
-                (self._at(here) + self.lead + lane).prefetch()
-        self._at(here).store(value, None if self.form.padded else here.mask)
+        start, lanes = self._at(here), self.code.lanes
+        for at, mask in self._vectors(here):
+            if self.form.fetches_ahead and at % (CACHE_LINE // ITEM) == 0:
+                (start + self.lead + at).prefetch()
+            vector = value.shuffle(value, range(at, at + lanes))
+            (start + at).store(vector, None if self.form.padded else mask)
+
+    def _vectors(self, here: _Position) -> list[tuple[int, Mask | None]]:
+        *whole, last = range(0, here.vectors * self.code.lanes, self.code.lanes)
+        return [*((at, None) for at in whole), (last, here.mask)]
 
     def _at(self, here: _Position) -> Pointer[Float]:
         start, row_stride = self.result

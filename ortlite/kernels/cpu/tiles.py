@@ -175,7 +175,7 @@ def _weights(code: Code, values: Pointer[Float], count: int, one_load: bool) -> 
     if not one_load:
         yield from (values[row] for row in range(count))
         return
-    loaded = values.load(count).repeated(code.lanes).opaque()
+    loaded = Float.joined([values.load(count)] * (code.lanes // count)).opaque()
     for row in range(count):
         yield loaded.shuffle(loaded, [lane - lane % count + row for lane in range(code.lanes)])
 
