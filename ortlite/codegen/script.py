@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,14 +47,47 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]
 
 
-class Stage(NamedTuple):
-    grid: Sequence[int]  # The last axis is handed out fastest.
-    calls: Sequence[Call]
-    scratch_bytes: int = 0
+class Stage:
+    """A grid of tasks, encoded as `run_task` reads it. The last axis is handed out fastest."""
 
-    def slots(self) -> set[int]:
-        arguments = (argument for call in self.calls for argument in call.arguments)
-        return {argument.slot for argument in arguments if isinstance(argument, Linear)}
+    __slots__ = ("encoding", "slots")
+
+    def __init__(self, grid: Sequence[int], calls: Sequence[Call], scratch_bytes: int = 0) -> None:
+        rank = len(grid)
+        assert rank <= MAX_GRID_RANK
+        words, slot_words = [math.prod(grid), len(calls), rank, *grid], []
+        for kernel, arguments in calls:
+            assert len(arguments) == kernel.argument_count <= MAX_ARGUMENTS, kernel.name
+            varying = [(n, word) for n, word in enumerate(arguments) if isinstance(word, Linear)]
+            words += (kernel.address, len(arguments))
+            words += [word if isinstance(word, int) else 0 for word in arguments]
+            words.append(len(varying))
+            for position, (start, strides, slot, limit) in varying:
+                slot_words.append(len(words))
+                words += (slot, start, position, limit, *strides, *(0,) * (rank - len(strides)))
+        self.encoding = _Encoding(words, slot_words, [call.kernel for call in calls], scratch_bytes)
+        self.slots = [words[place] for place in slot_words]  # one for each Linear
+
+    def with_slots(self, replacements: Mapping[int, int]) -> Stage:
+        """The same work on other memory."""
+        stage = Stage.__new__(Stage)
+        stage.encoding = self.encoding
+        stage.slots = [replacements.get(slot, slot) for slot in self.slots]
+        return stage
+
+
+class _Encoding(NamedTuple):
+    words: list[int]
+    slot_words: list[int]  # Where each Linear has its slot; its start follows.
+    kernels: list[Kernel]
+    scratch_bytes: int
+
+
+class Home(NamedTuple):
+    """Says that a slot's memory starts `offset` bytes into another slot's."""
+
+    slot: int
+    offset: int
 
 
 def piece(total: int, size: int, axis: int) -> Linear:
@@ -63,37 +96,26 @@ def piece(total: int, size: int, axis: int) -> Linear:
 
 
 class Script:
-    """Stages, encoded as `run_task` reads them."""
+    """Stages in one block of memory. Slots that have `homes` need no place in the table."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], homes: Mapping[int, Home] | None = None) -> None:
+        encodings = [stage.encoding for stage in stages]
         self.stage_count = len(stages)
-        self.scratch_bytes = -(-max((s.scratch_bytes for s in stages), default=0) // 64) * 64
-        self.is_parallel = any(math.prod(stage.grid) > 1 for stage in stages)
-        self._kernels = {call.kernel for stage in stages for call in stage.calls}
-        words = [0] * len(stages)
+        self.scratch_bytes = -(-max((e.scratch_bytes for e in encodings), default=0) // 64) * 64
+        self.is_parallel = any(encoding.words[0] > 1 for encoding in encodings)
+        self._kernels = {kernel for encoding in encodings for kernel in encoding.kernels}
+        words, homes = [0] * len(stages), homes or {}
         for number, stage in enumerate(stages):
-            words[number] = len(words)
-            _encode(stage, words)
+            start = words[number] = len(words)
+            words += stage.encoding.words
+            for place, slot in zip(stage.encoding.slot_words, stage.slots, strict=True):
+                while slot in homes:
+                    slot, offset = homes[slot]
+                    words[start + place + 1] += offset
+                words[start + place] = slot
         self._words = np.array(words, np.int64)
         self.address = address_of(self._words)
         self.nbytes = self._words.nbytes
-
-
-def _encode(stage: Stage, words: list[int]) -> None:
-    rank = len(stage.grid)
-    assert rank <= MAX_GRID_RANK
-    words += (math.prod(stage.grid), len(stage.calls), rank, *stage.grid)
-    for kernel, arguments in stage.calls:
-        assert len(arguments) == kernel.argument_count <= MAX_ARGUMENTS, kernel.name
-        words += (kernel.address, len(arguments))
-        words += [word if isinstance(word, int) else word.start for word in arguments]
-        varying = [entry for entry in enumerate(arguments) if not isinstance(entry[1], int)]
-        words.append(len(varying))
-        for position, argument in varying:
-            assert isinstance(argument, Linear)
-            strides = argument.strides
-            words += (position, argument.slot, argument.limit, *strides)
-            words += (0,) * (rank - len(strides))
 
 
 @generated
@@ -112,14 +134,15 @@ def run_task(code: Code) -> None:
     cursor = code.variable(grid + rank)
     with code.loop(0, call_count):
         call = cursor.get()
-        address, count, starts = call[0], call[1], call + 2
+        address, count, fixed = call[0], call[1], call + 2
         with code.loop(0, count) as index:
-            arguments[index] = starts[index]
-        cursor.set(starts + count + 1)
-        with code.loop(0, starts[count]):
+            arguments[index] = fixed[index]
+        cursor.set(fixed + count + 1)
+        with code.loop(0, fixed[count]):
             linear = cursor.get()
-            index, slot, limit, strides = linear[0], linear[1], linear[2], linear + 3
-            total = code.variable(starts[index] + scratch.where(slot.equals(SCRATCH), slots[slot]))
+            slot, start, index, limit = (linear[n] for n in range(4))
+            strides = linear + 4
+            total = code.variable(start + scratch.where(slot.equals(SCRATCH), slots[slot]))
             with code.loop(0, rank) as axis:
                 total.set(total.get() + strides[axis] * position[axis])
             arguments[index] = total.get().at_most(limit)

@@ -1,8 +1,8 @@
 """The threads that run a script.
 
-The calling thread leads: it opens one stage at a time, and everyone claims tickets from one counter.
-A ticket is good for one task. Each thread takes them from its own stretch of the stage while that
-lasts, so it mostly reads what it wrote in the stage before, and then from the others' stretches.
+The calling thread leads: it opens one stage at a time, and all claim tickets from one counter, each
+good for one task. A thread takes tasks from its own stretch of the stage, so that it mostly reads
+what it wrote in the stage before; when that is used up, it takes them from the others'.
 A worker that is asleep or not scheduled holds no ticket, so it delays nobody.
 """
 

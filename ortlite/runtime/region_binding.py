@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +14,20 @@ from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder, Binding
-from ortlite.kernels.cpu.operation import FusedNode
-from ortlite.kernels.cpu.rearranging import rearrange, rearranged_inputs, stand_in
+from ortlite.kernels.cpu.operation import FusedNode, Pattern
+from ortlite.kernels.cpu.rearranging import (
+    rearrange,
+    rearranged_inputs,
+    rearranging_pattern,
+    stand_in,
+)
+from ortlite.kernels.cpu.repeats import Repeats
 from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.kernels.dispatch import prepare
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.runtime.program import read_only
+
+_SMALL_PARAMETER = 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class RegionBinder:
             data.update(node.inputs[:count])
             if node.op_type not in SHAPE_READERS:
                 parameters.update(node.inputs[count:])
+        self._patterns = self._repeated_patterns()
         self.by_value = [name for name in graph.inputs if name in parameters]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]
@@ -61,14 +72,15 @@ class RegionBinder:
         values.update({name: inputs[name].copy() for name in self.by_value})
         values.update({name: binder.input(inputs[name]) for name in self.by_layout})
         values.update({name: inputs[name] for name in self.by_shape})
-        kept_bytes, stage_ends = 0, []
+        kept_bytes, stage_ends, repeats = 0, [], Repeats(binder)
         for node in graph.nodes:
             operands = [values[name] for name in node.inputs]
             for position in range(self._data_counts[node]):
                 if type(operand := operands[position]) is not View:
                     operands[position] = binder.constant(operand)
                     kept_bytes += 0 if node.inputs[position] in self._constants else operand.nbytes
-            values.update(zip(node.outputs, self._bind_node(node, binder, operands), strict=True))
+            results = self._bind_node(node, binder, repeats, operands)
+            values.update(zip(node.outputs, results, strict=True))
             values[""] = None
             if isinstance(node, FusedNode):
                 stage_ends.append(len(binder.stages))
@@ -82,7 +94,15 @@ class RegionBinder:
         kept_bytes += sum(value.nbytes for value in known.values())
         return BoundRegion(binding, computed, known, stage_ends, kept_bytes)
 
-    def _bind_node(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
+    def _bind_node(self, node: Node, binder: Binder, repeats: Repeats, operands: list[Any]) -> Any:
+        count, pattern = self._data_counts[node], self._patterns.get(node)
+        if pattern is None:
+            return self._bind_afresh(node, binder, operands)
+        form = (pattern.form, *map(_identity, operands[count:]))
+        bind = functools.partial(self._bind_afresh, node, binder, operands)
+        return repeats.bind(form, operands[:count], pattern.addresses, bind)
+
+    def _bind_afresh(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
         if isinstance(node, FusedNode):
             leaves = node.outputs[0] in self._graph.outputs
             return [node.operation.bind(binder, operands, leaves=leaves)]
@@ -92,3 +112,29 @@ class RegionBinder:
         if any(type(operand) is View for operand in operands[count:]):
             raise UnbindableError  # a parameter that is not known until the run
         return rearrange(prepared, binder, operands) if count else prepared(*operands)
+
+    def _repeated_patterns(self) -> dict[Node, Pattern]:
+        """For the nodes that have a like in the region. Each form is a number, quick to hash."""
+        alike: defaultdict[Hashable, dict[Node, Pattern]] = defaultdict(dict)
+        for node in self._graph.nodes:
+            if isinstance(node, FusedNode):
+                pattern = node.operation.pattern()
+                kind: Hashable = (type(node.operation), node.outputs[0] in self._graph.outputs)
+            else:
+                pattern = rearranging_pattern(node) if self._data_counts[node] else None
+                kind = None
+            if pattern is not None:
+                alike[kind, pattern.form][node] = pattern
+        return {
+            node: Pattern(number, pattern.addresses)
+            for number, patterns in enumerate(alike.values())
+            if len(patterns) > 1
+            for node, pattern in patterns.items()
+        }
+
+
+def _identity(parameter: Any) -> Hashable:
+    """Equal only for equal parameters, for as long as they exist."""
+    if type(parameter) is np.ndarray and parameter.size <= _SMALL_PARAMETER:
+        return parameter.dtype, parameter.shape, parameter.tobytes()
+    return id(parameter)

@@ -47,6 +47,11 @@ def test_every_task_runs_once_and_stages_in_order(size):
         check(team)
 
 
+@pytest.mark.parametrize("rows", range(2, 12))
+def test_threads_may_outnumber_the_tasks(rows):
+    check(Team(5), rows, columns=3)
+
+
 def test_callers_can_share_a_team():
     team = Team(2)
     with ThreadPoolExecutor(8) as pool:

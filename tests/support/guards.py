@@ -61,7 +61,7 @@ def guard_pages(monkeypatch):
 
     def recording_finish(binder, outputs):
         binding = finish(binder, outputs)
-        sizes[id(binding)] = binder._buffer_bytes
+        sizes[id(binding)] = {slot: buffer.nbytes for slot, buffer in binder.buffers.items()}
         return binding
 
     def run(_, binding, inputs):

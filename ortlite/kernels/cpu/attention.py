@@ -23,7 +23,7 @@ from ortlite.kernels.cpu.multiply import (
     scratch_bytes,
     strided_factor,
 )
-from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.tiles import SPARE_ROWS
 from ortlite.kernels.cpu.tiling import Tiling, scratch_tile
 from ortlite.kernels.cpu.views import View
@@ -39,6 +39,9 @@ class Attention(Operation):
 
     def __init__(self, scores: DynamicProduct, normalization: Elementwise) -> None:
         self._scores, self._normalization = scores, normalization
+
+    def pattern(self) -> Pattern:
+        return self._scores.pattern().including(self._normalization.pattern())
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         queries, keys, *masks, values = inputs
@@ -69,7 +72,7 @@ class Attention(Operation):
                 strided_factor(key_tile, depth), copying_filler(query_tile), SUMS, key_count, lanes
             ),
             *Epilogue(self._scores.epilogue, masks).calls(binder, tiling, SUMS, SUMS),
-            self._normalization.call(SUMS, [SUMS], tiling, "rows", padded=True),
+            self._normalization.call(binder, SUMS, [SUMS], tiling, "rows", padded=True),
             multiply_call(
                 strided_factor(value_tile, key_count), scores_in_place, weighted, width, lanes
             ),

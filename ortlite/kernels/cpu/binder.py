@@ -8,18 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortlite.codegen.script import (
-    ABSOLUTE,
-    FIRST_FREE_SLOT,
-    SCRATCH,
-    Argument,
-    Call,
-    Linear,
-    Script,
-    Stage,
-)
+from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, SCRATCH, Home, Script, Stage
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.framework.arrays import Array, Shape, address_of
+from ortlite.kernels.cpu.buffers import Buffer, place_buffers
 from ortlite.kernels.cpu.copying import copy_stage
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, reshaped_together
@@ -45,26 +37,32 @@ class Binder:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.stages: list[Stage] = []
+        self.buffers: dict[int, Buffer] = {}  # by slot
+        self.copies: dict[tuple[View, Shape, int], View] = {}
+        self.copied_slots: list[int] = []  # one for each call of `rearranged`
         self.table_bytes = 0
-        self._slot_count = FIRST_FREE_SLOT
-        self._buffer_bytes: dict[int, int] = {}
-        self._padded_rows: dict[int, int] = {}  # how many lanes they have
+        self.slot_count = FIRST_FREE_SLOT
         self._input_slots: list[int] = []
         self._constants: list[Array] = []
-        self._overwritable: dict[int, list[int]] = {}  # for a slot, those that it may take over
-        self._moves: dict[int, View] = {}  # buffers that became part of another
-        self._copies: dict[tuple[View, Shape, int], View] = {}
+        self._address_slots: dict[int, int] = {}
+        self._moves: dict[int, Home] = {}  # buffers that became part of another
 
     def input(self, array: Array) -> View:
         """An array whose address each run supplies, with this one's shape and strides."""
-        view = _view_of(array, self._new_slot(), 0)
+        view = _view_of(array, self.new_slot())
         self._input_slots.append(view.slot)
         return view
 
     def constant(self, array: Array) -> View:
         array = array if array.flags.aligned else array.copy()
         self._constants.append(array)
-        return _view_of(array, ABSOLUTE, address_of(array))
+        return _view_of(array, self.slot_at(address_of(array)))
+
+    def slot_at(self, address: int) -> int:
+        """A slot for memory that outlives the binding, so that a repeat can replace it."""
+        if (slot := self._address_slots.get(address)) is None:
+            slot = self._address_slots[address] = self.new_slot()
+        return slot
 
     def table(self, integers: Array) -> int:
         """The address of a contiguous array that was made for this binding."""
@@ -79,13 +77,13 @@ class Binder:
 
         The last `lane_axes` of them together form a row, which is padded.
         """
-        slot, strides, size = self._new_slot(), [0] * len(shape), 1
+        slot, strides, size, padded_lanes = self.new_slot(), [0] * len(shape), 1, 0
         for depth, axis in enumerate(reversed(range(len(shape)) if order is None else order)):
             if depth == lane_axes and size > 1:
-                self._padded_rows[slot], size = size, pitch(size)
+                padded_lanes, size = size, pitch(size)
             strides[axis] = size
             size *= shape[axis]
-        self._buffer_bytes[slot] = ITEM * size
+        self.buffers[slot] = Buffer(ITEM * size, padded_lanes)
         return View(slot, 0, shape, tuple(strides))
 
     def allocate_like(self, model: View, shape: Shape | None = None) -> View:
@@ -103,7 +101,7 @@ class Binder:
         """Whether a task may write whole vectors to `tile`, past its last lane."""
         if tile.address.slot == SCRATCH:
             return tile.row_stride == PANEL
-        whole_rows = self._padded_rows.get(tile.address.slot) == tiling.lane_count
+        whole_rows = self.buffers[tile.address.slot].padded_lanes == tiling.lane_count
         on_vectors = tiling.width % current_target().lanes == 0 or tiling.width >= tiling.lane_count
         return whole_rows and on_vectors and tile.lane_stride == 1
 
@@ -112,8 +110,9 @@ class Binder:
 
         The result then takes the place of one that is no longer needed, whose lines are cached.
         """
-        alike = [view.slot for view in sources if view[1:] == result[1:]]
-        self._overwritable.setdefault(result.slot, []).extend(alike)
+        alike = tuple([view.slot for view in sources if view[1:] == result[1:]])
+        nbytes, padded_lanes, replaces = self.buffers[result.slot]
+        self.buffers[result.slot] = Buffer(nbytes, padded_lanes, replaces + alike)
 
     def copy(self, source: View, result: View) -> None:
         self.stages.append(copy_stage(source, result))
@@ -125,18 +124,19 @@ class Binder:
         """
         steps = [(n, a, b) for n, a, b in zip(*source[2:], result.strides, strict=True) if n > 1]
         extent = ITEM * max([n * step for n, _, step in steps], default=1)
-        whole = source.offset == 0 and self._buffer_bytes.get(source.slot) == extent
+        whole = source.offset == 0 and self._is_whole(source, extent)
         if whole and all(a == b for _, a, b in steps):
-            self._moves[source.slot] = result
-            del self._buffer_bytes[source.slot]
+            self._moves[source.slot] = Home(result.slot, result.offset)
+            del self.buffers[source.slot]
         else:
             self.copy(source, result)
 
     def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
         """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
         key = (view, tuple(order), lane_axes)
-        if (result := self._copies.get(key)) is None:
-            result = self._copies[key] = self.allocate(view.shape, order, lane_axes)
+        self.copied_slots.append(view.slot)
+        if (result := self.copies.get(key)) is None:
+            result = self.copies[key] = self.allocate(view.shape, order, lane_axes)
             self.copy(view, result)
         return result
 
@@ -162,78 +162,38 @@ class Binder:
 
     def finish(self, outputs: Sequence[View]) -> Binding:
         results = [self._detached(view) for view in outputs]
+        stages = self.stages
         if self._moves:
-            self.stages = [self._after_moves(stage) for stage in self.stages]
-        offsets, workspace_bytes = self._place_buffers()
+            owners = {slot: self._owner(slot) for slot in self._moves}
+            stages = [stage.with_slots(owners) for stage in stages]
+        placed, workspace_bytes = place_buffers(self.buffers, stages)
+        offsets = np.zeros(self.slot_count, np.int64)
+        offsets[list(placed)] = list(placed.values())
+        homes = {slot: Home(ABSOLUTE, address) for address, slot in self._address_slots.items()}
+        script = Script(self.stages, homes | self._moves)
         return Binding(
-            Script(self.stages),
-            offsets,
-            workspace_bytes,
-            self._input_slots,
-            results,
-            self._constants,
+            script, offsets, workspace_bytes, self._input_slots, results, self._constants
         )
 
-    def _new_slot(self) -> int:
-        self._slot_count += 1
-        return self._slot_count - 1
+    def new_slot(self) -> int:
+        self.slot_count += 1
+        return self.slot_count - 1
+
+    def _owner(self, slot: int) -> int:
+        while slot in self._moves:
+            slot = self._moves[slot].slot
+        return slot
+
+    def _is_whole(self, view: View, nbytes: int) -> bool:
+        return view.slot in self.buffers and self.buffers[view.slot].nbytes == nbytes
 
     def _detached(self, view: View) -> View:
         """`view` as a whole buffer outside the workspace, which the caller will own."""
-        if self._buffer_bytes.get(view.slot) != ITEM * view.size or not view.is_contiguous():
+        if not self._is_whole(view, ITEM * view.size) or not view.is_contiguous():
             source, view = view, self.allocate(view.shape)
             self.copy(source, view)
-        del self._buffer_bytes[view.slot]
+        del self.buffers[view.slot]
         return view
-
-    def _after_moves(self, stage: Stage) -> Stage:
-        def moved(word: Argument) -> Argument:
-            while isinstance(word, Linear) and (home := self._moves.get(word.slot)):
-                word = word._replace(start=word.start + home.offset, slot=home.slot)
-            return word
-
-        calls = [Call(kernel, list(map(moved, arguments))) for kernel, arguments in stage.calls]
-        return stage._replace(calls=calls)
-
-    def _place_buffers(self) -> tuple[Array, int]:
-        """Put each buffer in the lowest gap that is free from its first stage to its last."""
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        for number, stage in enumerate(self.stages):
-            for slot in stage.slots() & self._buffer_bytes.keys():
-                first.setdefault(slot, number)
-                last[slot] = number
-        homes: dict[int, int] = {}
-        for slot, number in first.items():
-            for old in self._overwritable.get(slot, ()):
-                if last.get(old) == number and self._can_replace(old, slot, self.stages[number]):
-                    homes[slot] = homes.get(old, old)
-                    last[homes[slot]] = last[slot]
-                    break
-        offsets = np.zeros(self._slot_count, np.int64)
-        live: list[tuple[int, int, int]] = []  # start, end, last stage
-        total = 0
-        for slot, number in first.items():
-            if slot in homes:
-                offsets[slot] = offsets[homes[slot]]
-                continue
-            size = -(-self._buffer_bytes[slot] // CACHE_LINE) * CACHE_LINE
-            live = sorted([block for block in live if block[2] >= number])
-            offset = 0
-            for start, end, _ in live:
-                if start - offset >= size:
-                    break
-                offset = end
-            live.append((offset, offset + size, last[slot]))
-            offsets[slot], total = offset, max(total, offset + size)
-        return offsets, total
-
-    def _can_replace(self, old: int, new: int, stage: Stage) -> bool:
-        """Not if the stage reads the old buffer in a second way."""
-        words = (word for call in stage.calls for word in call.arguments)
-        slots = [word.slot for word in words if isinstance(word, Linear)]
-        fits = self._buffer_bytes[new] <= self._buffer_bytes[old]
-        return fits and slots.count(old) == 1
 
 
 def pitch(lanes: int) -> int:
@@ -241,7 +201,7 @@ def pitch(lanes: int) -> int:
     return lanes if lanes == 1 else (math.ceil(lanes / _LINE) | 1) * _LINE
 
 
-def _view_of(array: Array, slot: int, offset: int) -> View:
+def _view_of(array: Array, slot: int) -> View:
     if type(array) is not np.ndarray or array.dtype != np.float32 or array.size == 0:
         raise UnbindableError
-    return View(slot, offset, array.shape, tuple([stride // ITEM for stride in array.strides]))
+    return View(slot, 0, array.shape, tuple([stride // ITEM for stride in array.strides]))

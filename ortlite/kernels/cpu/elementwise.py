@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortlite.codegen.script import Call, Stage
+from ortlite.codegen.script import Call, Linear, Stage
 from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape, address_of
 from ortlite.kernels.cpu.binder import Binder
@@ -13,7 +13,7 @@ from ortlite.kernels.cpu.copying import copy_call
 from ortlite.kernels.cpu.elementwise_kernel import Form, Inner, Variation, elementwise_kernel
 from ortlite.kernels.cpu.expression import Expression
 from ortlite.kernels.cpu.formulas import REDUCTIONS
-from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
 
@@ -26,6 +26,10 @@ class Elementwise(Operation):
     def __init__(self, expression: Expression) -> None:
         self.expression = expression
         self._literals = address_of(expression.literals)
+
+    def pattern(self) -> Pattern:
+        expression = self.expression
+        return Pattern((expression.terms, expression.rank, expression.axis), [self._literals])
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         """The shape that the loops cover."""
@@ -71,12 +75,15 @@ class Elementwise(Operation):
         tiling = _tiling(views[0].shape, None if axis < 0 else inner)
         tiles = [tiling.tile(view) for view in views]
         padded = binder.is_padded(tiles[0], tiling)
-        call = self.call(tiles[0], tiles[1:], tiling, inner, collapsed=collapsed, padded=padded)
+        call = self.call(
+            binder, tiles[0], tiles[1:], tiling, inner, collapsed=collapsed, padded=padded
+        )
         binder.stages.append(Stage(tiling.grid, [call]))
         return result
 
     def call(
         self,
+        binder: Binder,
         result: Tile,
         operands: Sequence[Tile],
         tiling: Tiling,
@@ -91,7 +98,8 @@ class Elementwise(Operation):
         ]
         is_large = self.expression.axis is None and tiling.lane_count > _SHORT_ROW
         form = Form(tuple(variations), inner, collapsed, padded, fetches_ahead=is_large)
-        arguments = [tiling.rows, tiling.lanes, self._literals, result.address, result.row_stride]
+        literals = Linear(0, slot=binder.slot_at(self._literals))
+        arguments = [tiling.rows, tiling.lanes, literals, result.address, result.row_stride]
         for tile in operands:
             arguments += (tile.address, tile.row_stride)
         return Call(elementwise_kernel(self.expression.terms, form), arguments)
@@ -134,7 +142,9 @@ class Epilogue(NamedTuple):
             operands = [tiling.tile(binder.along(view, -1)) for view in self.operands]
             written = result if result.lane_stride == 1 else sums
             padded = binder.is_padded(written, tiling)
-            calls.append(self.operation.call(written, [sums, *operands], tiling, padded=padded))
+            calls.append(
+                self.operation.call(binder, written, [sums, *operands], tiling, padded=padded)
+            )
             sums = written
         if sums != result:
             calls.append(

@@ -22,6 +22,7 @@ from ortlite.kernels.cpu.multiply import (
     product_tiling,
     strided_factor,
 )
+from ortlite.kernels.cpu.operation import Pattern
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
@@ -39,6 +40,10 @@ class WeightProduct(Product):
         """`gemm` holds a Gemm's transA and transB."""
         self._name, self._weight, self._on_left, self._gemm = name, weight, on_left, gemm
         self.reason = weight.reason
+
+    def pattern(self) -> Pattern:
+        own = Pattern((self._weight.form(), self._on_left, self._gemm), self._weight.addresses)
+        return self._with_epilogue(own)
 
     def weights(self) -> dict[str, PackedWeight]:
         return {self._name: self._weight}
@@ -92,7 +97,9 @@ def multiply_along(
     filler = copying_filler(tiling.tile(features, all_rows=True))
     epilogue = Epilogue(epilogue.operation, operands)
     binder.may_overwrite(operands, sums)
-    add_product(binder, tiling, packed_factor(weight, tiling), filler, epilogue, sums)
+    add_product(
+        binder, tiling, packed_factor(binder, weight, tiling.first_row), filler, epilogue, sums
+    )
     return result
 
 
@@ -119,6 +126,9 @@ class DynamicProduct(Product):
 
     def __init__(self, gemm: tuple[bool, bool] | None) -> None:
         self.gemm = gemm
+
+    def pattern(self) -> Pattern:
+        return self._with_epilogue(Pattern(self.gemm))
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         a, b, *others = inputs

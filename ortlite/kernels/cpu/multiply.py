@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
-from ortlite.codegen.script import Argument, Call, Stage
+from ortlite.codegen.script import Argument, Call, Linear, Stage
 from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_kernel
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
-from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiles import BLOCK, SPARE_ROWS, dense_tile, lane_step
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling, even_piece, scratch_tile
@@ -42,6 +42,9 @@ class Product(Operation):
 
     epilogue: Elementwise | None = None
 
+    def _with_epilogue(self, own: Pattern) -> Pattern:
+        return own if self.epilogue is None else own.including(self.epilogue.pattern())
+
 
 class Factor(NamedTuple):
     """The side of a product that is broadcast: a tile, and the arguments of its own."""
@@ -65,8 +68,11 @@ class Filler(NamedTuple):
     features: Tile | None = None  # if it reads one row for each
 
 
-def packed_factor(weight: PackedWeight, tiling: Tiling) -> Factor:
-    return Factor(*weight.tile(tiling.first_row), weight.depth, weight.block)
+def packed_factor(
+    binder: Binder, weight: PackedWeight, first_row: Linear, *, one_token: bool = False
+) -> Factor:
+    slots = [binder.slot_at(address) for address in weight.addresses]
+    return Factor(*weight.tile(first_row, slots, one_token=one_token), weight.depth, weight.block)
 
 
 def strided_factor(rows: Tile, depth: int) -> Factor:
@@ -164,7 +170,7 @@ def add_vector_product(
     """Add the stage for one token. The views have shape (1, depth) and (1, rows)."""
     rows = product_tiling((weight.rows, 1), weight, binder.threads).height
     tiling = Tiling(result.shape, 1, rows)
-    tile, tile_arguments = weight.tile(tiling.first_lane, one_token=True)
+    tile, tile_arguments, *_ = packed_factor(binder, weight, tiling.first_lane, one_token=True)
     source = tiling.tile(features, all_lanes=True)
     arguments = (weight.depth, weight.block, _SLICE.address, SUMS.address, tiling.lanes)
     calls = [

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ortlite.graph.ir import Constant, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.views import View
+
+
+class Pattern(NamedTuple):
+    """Operations of one `form` bind alike, apart from the `addresses` that they give slots."""
+
+    form: Hashable
+    addresses: Sequence[int] = ()
+
+    def including(self, part: Pattern) -> Pattern:
+        return Pattern((self.form, part.form), [*self.addresses, *part.addresses])
 
 
 class Operation(ABC):
@@ -24,6 +35,10 @@ class Operation(ABC):
         A result that `leaves` the region is copied unless it is contiguous. Shapes that do not fit
         raise UnbindableError. No input is empty, and none may be written.
         """
+
+    def pattern(self) -> Pattern | None:
+        """Lets a model's later layers reuse the first one's stages. None: bind each afresh."""
+        return None
 
     def weights(self) -> dict[str, PackedWeight]:
         """The packed weights, by their names in the model."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -40,6 +40,7 @@ class PackedWeight(ABC):
 
     kind: Literal["sparse", "dense"]
     nbytes: int
+    addresses: list[int]  # of its arrays
 
     def __init__(self, rows: int, depth: int, chunk: int, density: float) -> None:
         self.rows, self.depth, self.chunk, self.density = rows, depth, chunk, density
@@ -48,8 +49,17 @@ class PackedWeight(ABC):
         self.reason = ""
 
     @abstractmethod
-    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
-        """The tile, and its own arguments for a task that starts at `first_row`."""
+    def tile(
+        self, first_row: Linear, slots: Sequence[int], *, one_token: bool = False
+    ) -> tuple[Kernel, list[Argument]]:
+        """The tile, and its own arguments for a task that starts at `first_row`.
+
+        There is one of `slots` for each address.
+        """
+
+    def form(self) -> Hashable:
+        """Equal for weights that differ only in what lies at their addresses."""
+        return self.kind, self.rows, self.depth, self.chunk
 
     @abstractmethod
     def unpack(self) -> Constant:
@@ -99,7 +109,7 @@ class DenseWeight(PackedWeight):
         rows, depth = matrix.shape
         super().__init__(rows, depth, chunk or 4 * current_target().dense_rows, density)
         self._values = _empty((self.block_count, rows, self.block), np.float32)
-        self._address, self.nbytes = address_of(self._values), self._values.nbytes
+        self.addresses, self.nbytes = [address_of(self._values)], self._values.nbytes
         matrix = np.require(matrix, requirements="A")
         stages = []
         for first, block in zip(range(0, depth, self.block), self._values, strict=True):
@@ -107,16 +117,14 @@ class DenseWeight(PackedWeight):
             stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
         current_team().run_stages(*stages)
 
-    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
+    def tile(
+        self, first_row: Linear, slots: Sequence[int], *, one_token: bool = False
+    ) -> tuple[Kernel, list[Argument]]:
         row_bytes = ITEM * self.block
         strides = [row_bytes * stride for stride in first_row.strides]
-        start = Linear(self._address + row_bytes * first_row.start, strides)
-        return dense_vector_tile() if one_token else dense_tile(packed=True), [
-            start,
-            self.rows * self.block,
-            self.block,
-            1,
-        ]
+        start = Linear(row_bytes * first_row.start, strides, slots[0])
+        kernel = dense_vector_tile() if one_token else dense_tile(packed=True)
+        return kernel, [start, self.rows * self.block, self.block, 1]
 
     def unpack(self) -> Array:
         return self._values.transpose(1, 0, 2).reshape(self.rows, -1)[:, : self.depth]
@@ -162,7 +170,7 @@ class SparseWeight(PackedWeight):
         words = self._columns.view(np.uint32)
         self._same_columns = bool(np.all(words == (words & 0xFF) * 0x01010101))
         arrays = (self._heads, self._starts, self._values, self._columns)
-        self._addresses = [address_of(array) for array in arrays]
+        self.addresses = [address_of(array) for array in arrays]
         self.nbytes = sum(array.nbytes for array in arrays)
 
     def _form_groups(self, counts: Array) -> tuple[Array, int]:
@@ -178,9 +186,15 @@ class SparseWeight(PackedWeight):
         np.put_along_axis(cursors, order, in_order.reshape(counts.shape), axis=1)
         return cursors, int(sizes.sum())
 
-    def tile(self, first_row: Linear, *, one_token: bool = False) -> tuple[Kernel, list[Argument]]:
+    def tile(
+        self, first_row: Linear, slots: Sequence[int], *, one_token: bool = False
+    ) -> tuple[Kernel, list[Argument]]:
         kernel = sparse_vector_tile() if one_token else sparse_tile(self._same_columns)
-        return kernel, [first_row, self.chunk, self._chunk_count, *self._addresses]
+        arrays = [Linear(0, slot=slot) for slot in slots]
+        return kernel, [first_row, self.chunk, self._chunk_count, *arrays]
+
+    def form(self) -> Hashable:
+        return super().form(), self._same_columns
 
     def unpack(self) -> SparseTensor:
         groups = np.repeat(np.arange(len(self._heads)), self._heads[:, 0])

@@ -17,6 +17,7 @@ from ortlite.framework.status import Error
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.gathering import gather_elements
+from ortlite.kernels.cpu.operation import Pattern
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 from ortlite.kernels.dispatch import PreparedNode
 from ortlite.kernels.numpy.common import integers
@@ -38,6 +39,12 @@ def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
     fills = node.op_type == "Pad" and node.attributes.get("mode", "constant") == "constant"
     always = node.op_type in _RESHAPES + _SELECTIONS + _COPIES
     return node.inputs[:1] if picks_one or fills or always else []
+
+
+def rearranging_pattern(node: Node) -> Pattern | None:
+    """None for Concat, which may move its inputs, and for Pad, which reads a parameter's memory."""
+    form = (node.op_type, node.version, len(node.outputs), repr(node.attributes))
+    return None if node.op_type in ("Concat", "Pad") else Pattern(form)
 
 
 def stand_in(value: Any) -> Array:

@@ -77,6 +77,16 @@ def test_broadcasting_in_any_layout(target):
         check_twin(make_model(nodes, any_shape(feeds)), feeds, threads=2)
 
 
+@pytest.mark.parametrize("op_type", ["Tanh", "Softmax"])
+def test_rows_of_every_length(target, op_type):
+    rng = np.random.default_rng(0)
+    attributes = {"axis": 0} if op_type == "Softmax" else {}
+    nodes = [node("Add", "x column", "sums"), node(op_type, "sums", **attributes)]
+    shapes = [{"x": (3, length), "column": (3, 1)} for length in range(1, 135)]
+    feeds = [{n: rng.standard_normal(s, np.float32) for n, s in each.items()} for each in shapes]
+    check_twin(make_model(nodes, any_shape(feeds[0])), *feeds, rtol=1e-5, atol=1e-6)
+
+
 def test_a_literal_can_raise_the_rank():
     feeds = {"x": VALUES}
     weights = {"k": np.full((1, 1, 1), 2, np.float32)}

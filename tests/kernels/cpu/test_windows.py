@@ -35,7 +35,7 @@ def run(operation, x, seed=0):
     view = operation.bind(binder, [binder.input(x)], leaves=seed % 4 < 2)
     binding = binder.finish([view])
     (output,) = binding.outputs
-    memory = {slot: poisoned(nbytes) for slot, nbytes in binder._buffer_bytes.items()}
+    memory = {slot: poisoned(buffer.nbytes) for slot, buffer in binder.buffers.items()}
     memory |= {binding.input_slots[0]: x, output.slot: poisoned(4 * output.size)}
     slots, scratch = np.zeros_like(binding.offsets), poisoned(binding.script.scratch_bytes)
     slots[list(memory)] = [address_of(array) for array in memory.values()]

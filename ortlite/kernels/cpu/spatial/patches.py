@@ -8,7 +8,13 @@ from ortlite.codegen.script import Linear, Stage
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.multiply import Factor, Filler, add_product, product_tiling, strided_factor
+from ortlite.kernels.cpu.multiply import (
+    Filler,
+    add_product,
+    packed_factor,
+    product_tiling,
+    strided_factor,
+)
 from ortlite.kernels.cpu.packing import PackedWeight, pack
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
@@ -55,7 +61,7 @@ def multiply_patches(
     else:
         tiling = product_tiling(result.shape, weight, binder.threads)
         first_row = Linear(0, (0, weight.rows // groups, *tiling.first_row.strides[2:]))
-        factor = Factor(*weight.tile(first_row), weight.depth, weight.block)
+        factor = packed_factor(binder, weight, first_row)
     channels = tiling.tile(grouped(x), all_rows=True, all_lanes=True)
     filler = Filler(_gather_patches(), tap_arguments(binder, planes, channels, tiling.first_lane))
     epilogue = Epilogue(epilogue.operation, [grouped(view) for view in epilogue.operands])
