@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -30,10 +31,16 @@ def type_suffix(kind: ir.Type) -> str:
     return str(kind.intrinsic_name)
 
 
+@functools.cache
+def _integers(values: tuple[int, ...]) -> ir.Constant:
+    """llvmlite is slow to make a vector constant, and to print it the first time."""
+    return ir.Constant(ir.VectorType(I32, len(values)), list(values))
+
+
 def splat(builder: ir.IRBuilder, scalar: Any, lanes: int) -> Any:
     kind = ir.VectorType(scalar.type, lanes)
     single = builder.insert_element(ir.Constant(kind, ir.Undefined), scalar, I32(0))
-    return builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(I32, lanes), None))
+    return builder.shuffle_vector(single, single, _integers((0,) * lanes))
 
 
 class Value:
@@ -68,7 +75,7 @@ class Value:
         if not isinstance(other, Value):
             if not self.lanes:
                 return ir.Constant(kind, other)
-            return ir.Constant(kind, [ir.Constant(kind.element, other)] * self.lanes)
+            return splat(self.builder, ir.Constant(kind.element, other), self.lanes)
         if other.lanes or not self.lanes:
             return other.raw
         narrow = isinstance(other, Int) and other.raw.type != kind.element
@@ -84,7 +91,7 @@ class Value:
 
     def shuffle(self, other: Self, picks: Sequence[int]) -> Self:
         """The lanes numbered in `picks`, where those of `other` follow this vector's."""
-        order = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
+        order = _integers(tuple(picks))
         return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
 
     @classmethod
