@@ -155,10 +155,8 @@ def add_product(
     written = tiling.tile(result)
     tokens = result.size // result.shape[-2]
     is_large = tokens > CACHED_LANES
-    ahead = (
-        filler.features if is_large or tokens * factor.depth > _CACHED_FEATURES else None,
-        written if is_large else None,
-    )
+    is_far = is_large or (tokens > PANEL and tokens * factor.depth > _CACHED_FEATURES)
+    ahead = (filler.features if is_far else None, written if is_large else None)
     calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, ahead)]
     calls += epilogue.calls(binder, tiling, SUMS, written)
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))

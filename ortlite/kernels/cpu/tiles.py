@@ -153,7 +153,7 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
             together //= 2
-        short_of_loads = together == GROUP and vectors > 2 and not same_columns
+        short_of_loads = together == GROUP and vectors > 1 and not same_columns
         upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
         for group in groups:
             lookahead.fetch_row()
