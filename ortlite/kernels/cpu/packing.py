@@ -20,13 +20,14 @@ from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.copying import copy_stage
-from ortlite.kernels.cpu.tiles import BLOCK, GROUP, dense_tile, sparse_tile
+from ortlite.kernels.cpu.tiles import BLOCK, GROUP, ROW_SCALE, dense_tile, sparse_tile
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.kernels.cpu.vector_tiles import dense_vector_tile, sparse_vector_tile
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.sparse.host import as_csr, count_nonzeros, densify
 
-_CHUNK = 256  # output rows that are sorted together, and the least that a task takes
+# A chunk's output rows are sorted together, and it is the least that a task takes.
+_SMALL_CHUNK, _LARGE_CHUNK = 128, 768
 
 # The sparse tile is the quicker one up to this share of non-zeros.
 BREAK_EVEN_DENSITY = 0.55
@@ -71,7 +72,7 @@ def pack(
 ) -> PackedWeight:
     """Pack a float32 matrix that is rows by depth, or depth by rows if `transposed`.
 
-    It is packed sparse if `sparse` allows that and it pays. `chunk` is at most 256.
+    It is packed sparse if `sparse` allows that and it pays. `chunk` is at most 768.
     """
     if (
         isinstance(matrix, np.ndarray)
@@ -134,7 +135,7 @@ class SparseWeight(PackedWeight):
     """In each block and chunk, rows are sorted by their count of entries, most first.
 
     That way the exit of the tile's inner loop is predicted, and neighbours, which advance together
-    as a group, need little padding. A group has a head of bytes: its count, and its rows within
+    as a group, need little padding. A group has a 16-bit head: its count, and its rows within
     the chunk. Its entries alternate between the rows. Each is a value and a one-byte column within
     the block. Padding has the column after the block's last, which is a row of zeros in the slice.
     """
@@ -177,7 +178,8 @@ class SparseWeight(PackedWeight):
         """From each chunk's counts by row: where each row's entries start, and the total."""
         order = np.argsort(~counts, axis=1, kind="stable")
         longest = np.take_along_axis(counts, order[:, ::GROUP], axis=1)
-        self._heads = np.column_stack([longest.ravel(), order.reshape(-1, GROUP)]).astype(np.uint8)
+        rows = order.reshape(-1, GROUP) * ROW_SCALE
+        self._heads = np.column_stack([longest.ravel(), rows]).astype(np.uint16)
         sizes = longest.astype(np.int64) * GROUP
         group_starts = np.cumsum(sizes).reshape(sizes.shape) - sizes
         self._starts = group_starts[:, 0].copy()
@@ -201,7 +203,7 @@ class SparseWeight(PackedWeight):
         groups_per_chunk = len(self._heads) // len(self._starts)
         block, chunk = np.divmod(groups // groups_per_chunk, self._chunk_count)
         columns = self._columns[: self._values.size].reshape(-1, GROUP)
-        rows = (chunk * self.chunk)[:, None] + self._heads[groups, 1:]
+        rows = (chunk * self.chunk)[:, None] + self._heads[groups, 1:] // ROW_SCALE
         positions = rows * self.depth + (block * self.block)[:, None] + columns
         real = columns != self.block
         shape = (self.rows, self.depth)
@@ -209,8 +211,9 @@ class SparseWeight(PackedWeight):
 
 
 def _sparse_chunk(rows: int) -> int:
-    """Several chunks are an even number, which two threads can share."""
-    return even_piece(rows if rows <= _CHUNK else -(-rows // 2), _CHUNK, GROUP)
+    """Large chunks have longer runs of equal counts, but each thread needs one for itself."""
+    shares = min(current_team().size, max(rows // _SMALL_CHUNK, 1))
+    return even_piece(-(-rows // shares), _LARGE_CHUNK, GROUP)
 
 
 class _Entries:

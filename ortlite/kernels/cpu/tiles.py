@@ -20,6 +20,7 @@ from ortlite.kernels.cpu.tiling import PANEL
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 GROUP = 4  # rows of a sparse weight that are packed together
+ROW_SCALE = PANEL // 2  # Rows are numbered in such steps: one instruction then gives their sums.
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _LINE = 16  # floats in a cache line
 _UNROLLED = 4
@@ -105,8 +106,12 @@ class Group(NamedTuple):
 
     start: Int
     stop: Int
-    sums: Pointer[Float]  # of the chunk
+    chunk_sums: Pointer[Float]
+    sums_pitch: int
     rows: Pointer[Int]  # within the chunk
+
+    def sums(self, row: Int | int) -> Pointer[Float]:
+        return self.chunk_sums + self.rows[row] * self.sums_pitch // ROW_SCALE
 
 
 class SparseGroups:
@@ -115,7 +120,7 @@ class SparseGroups:
     def __init__(self, code: Code, task: TileTask, sums_pitch: int) -> None:
         self._code, self._task, self._sums_pitch = code, task, sums_pitch
         first_row, self._chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
-        self._heads, starts = code.integers(np.uint8), code.integers()
+        self._heads, starts = code.integers(np.uint16), code.integers()
         self.values, self.column_bytes = code.floats(), code.integers(np.uint8)
         self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
         self.first_entry = starts[self._first_chunk]
@@ -127,12 +132,12 @@ class SparseGroups:
     def __iter__(self) -> Iterator[Group]:
         """Empty groups come only in the first block, which must write every sum."""
         code, task = self._code, self._task
-        head_bytes = (self._chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
-        heads = code.variable(self._heads + self._first_chunk * head_bytes)
+        head_words = (self._chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
+        heads = code.variable(self._heads + self._first_chunk * head_words)
         entry, shortest = code.variable(self.first_entry), task.block.at_most(1).in_register()
         with code.loop(0, task.rows, self._chunk_rows) as chunk_start:
             sums = (task.sums + chunk_start * self._sums_pitch).in_register()
-            with code.loop(0, head_bytes, GROUP + 1) as offset:
+            with code.loop(0, head_words, GROUP + 1) as offset:
                 head, start = heads.get() + offset, entry.get()
                 length = head[0]
                 with code.when(length >= shortest):
@@ -140,8 +145,8 @@ class SparseGroups:
                         (self.values + start + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
                     (self.column_bytes + start + _PREFETCH_ENTRIES).prefetch()
                     entry.set(start + length * GROUP)
-                    yield Group(start, entry.get(), sums, head + 1)
-            heads.set(heads.get() + head_bytes)
+                    yield Group(start, entry.get(), sums, self._sums_pitch, head + 1)
+            heads.set(heads.get() + head_words)
 
 
 @generated
@@ -161,8 +166,7 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
                 registers = _Registers(code, together, vectors)
                 if together < GROUP:  # Otherwise the group before has left them.
                     upcoming.aim(group.start + first)
-                rows = [group.sums + group.rows[first + n] * PANEL for n in range(together)]
-                rows = [row.in_register() for row in rows]
+                rows = [group.sums(first + n).in_register() for n in range(together)]
                 with code.loop(group.start + first, group.stop, GROUP) as entry:
                     weights = _weights(code, groups.values + entry, together, short_of_loads)
                     for row, features in enumerate(upcoming.take(registers, entry, together)):

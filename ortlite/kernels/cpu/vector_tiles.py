@@ -31,7 +31,7 @@ def sparse_vector_tile(code: Code) -> None:
             else _by_loads(code, groups, group, task)
         )
         for row in range(GROUP):
-            group.sums[group.rows[row]] += totals.lane(row)
+            group.sums(row)[0] += totals.lane(row)
 
 
 def _by_loads(code: Code, groups: SparseGroups, group: Group, task: TileTask) -> Float:

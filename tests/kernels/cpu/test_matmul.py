@@ -20,7 +20,7 @@ SIZES = [1, 2, 5, 13, 95, 97, 193, 301]
 def test_every_width_and_odd_sizes(target, on_left, density, kind):
     rng = np.random.default_rng(1)
     for number, (depth, rows) in enumerate(
-        [*zip(SIZES, rng.permutation(SIZES), strict=True), (7, 1001)]
+        [*zip(SIZES, rng.permutation(SIZES), strict=True), (7, 1001), (101, 1536)]
     ):
         weight = whole_numbers(rng, (rows, depth) if on_left else (depth, rows), density)
         stored = sparse_initializer(weight) if number % 2 else weight
