@@ -16,7 +16,9 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.target import CACHE_LINE
 from ortlite.framework.arrays import address_of
+from ortlite.framework.rounding import round_up
 
 # A script holds no address that changes between runs. It holds slots: places in a table of
 # addresses that each run supplies. These two have a fixed meaning.
@@ -101,7 +103,8 @@ class Script:
     def __init__(self, stages: Sequence[Stage], homes: Mapping[int, Home] | None = None) -> None:
         encodings = [stage.encoding for stage in stages]
         self.stage_count = len(stages)
-        self.scratch_bytes = -(-max((e.scratch_bytes for e in encodings), default=0) // 64) * 64
+        scratch_bytes = max((encoding.scratch_bytes for encoding in encodings), default=0)
+        self.scratch_bytes = round_up(scratch_bytes, CACHE_LINE)
         self.is_parallel = any(encoding.words[0] > 1 for encoding in encodings)
         self._kernels = {kernel for encoding in encodings for kernel in encoding.kernels}
         words, homes = [0] * len(stages), homes or {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import invalid_argument
 
 Slices = tuple[slice, ...]
@@ -130,7 +131,7 @@ def onnx_axes(
 
 
 def _same(axis: Axis, auto_pad: str) -> Axis:
-    windows = -(-axis.input // axis.stride)
+    windows = divide_up(axis.input, axis.stride)
     start, end = split_padding((windows - 1) * axis.stride + axis.span - axis.input, auto_pad)
     return replace(axis, pad_start=start, pad_end=end)
 

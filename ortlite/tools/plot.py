@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.ir import Constant
 from ortlite.runtime.explain import printable
@@ -49,7 +50,7 @@ def plot_weights(weights: Sequence[WeightReport], title: str, path: Path) -> Non
         raise invalid_argument(f"cannot draw {path}: the model has no weights")
     count = min(len(weights), _PATTERNS)
     shown = np.linspace(0, len(weights) - 1, count).round().astype(int).tolist()
-    rows = -(-count // _PATTERNS_IN_A_ROW)
+    rows = divide_up(count, _PATTERNS_IN_A_ROW)
     # A name is text, also with $ in it or with letters that the font lacks.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
@@ -95,7 +96,7 @@ def pattern(value: Constant) -> Array:
     """The density of each cell of a grid over the first axis and the others, flattened."""
     height = value.shape[0] if value.ndim > 1 else 1
     width = value.size // height
-    steps = [-(-size // _CELLS) for size in (height, width)]
+    steps = [divide_up(size, _CELLS) for size in (height, width)]
     heights, widths = (
         np.diff(np.arange(0, size, step), append=size).astype(float)
         for size, step in zip((height, width), steps, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import numpy as np
 from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, SCRATCH, Home, Script, Stage
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.framework.arrays import Array, Shape, address_of
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.buffers import Buffer, place_buffers
 from ortlite.kernels.cpu.copying import copy_stage
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
@@ -198,7 +198,7 @@ class Binder:
 
 def pitch(lanes: int) -> int:
     """The distance between rows: an odd count of cache lines, so that they use every cache set."""
-    return lanes if lanes == 1 else (math.ceil(lanes / _LINE) | 1) * _LINE
+    return lanes if lanes == 1 else (divide_up(lanes, _LINE) | 1) * _LINE
 
 
 def _view_of(array: Array, slot: int) -> View:

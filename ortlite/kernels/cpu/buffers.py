@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ortlite.codegen.script import Stage
 from ortlite.codegen.target import CACHE_LINE
+from ortlite.framework.rounding import round_up
 
 
 class Buffer(NamedTuple):
@@ -44,7 +45,7 @@ def place_buffers(
         if slot in hosts:
             offsets[slot] = offsets[hosts[slot]]
             continue
-        size = -(-buffers[slot].nbytes // CACHE_LINE) * CACHE_LINE
+        size = round_up(buffers[slot].nbytes, CACHE_LINE)
         live = sorted([block for block in live if block[2] >= number])
         offset = 0
         for start, end, _ in live:

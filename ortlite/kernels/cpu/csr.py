@@ -18,6 +18,7 @@ from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 
 TILE_VECTORS = 8  # accumulators across one output row
@@ -46,7 +47,7 @@ def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
 
     def columns(start: int, count: int, tiles: int) -> Stage:
         kernel = _rows(
-            -(-count // lanes),
+            divide_up(count, lanes),
             lanes,
             count % lanes != 0,
             dense.nbytes > CACHED_BYTES,

@@ -14,6 +14,7 @@ from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.script import Argument, Call, Linear, Stage
 from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_kernel
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
@@ -120,12 +121,12 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
     """The tasks for a result of shape (*outer, rows, lanes)."""
     *outer, rows, lanes = shape
     width = panel_lanes(lanes)
-    panels = math.prod(outer) * -(-lanes // width)
+    panels = math.prod(outer) * divide_up(lanes, width)
     chunk = weight.chunk if weight else current_target().dense_rows
     is_sparse = weight is not None and weight.kind == "sparse"
     most = max(_TASK_ROWS["sparse" if is_sparse else "dense"] // chunk, 1)
     filling = _FILLING_ROWS / (max(weight.density, 0.01) if weight and is_sparse else 1) / chunk
-    height = chunk * _task_chunks(-(-rows // chunk), most, filling, panels, threads)
+    height = chunk * _task_chunks(divide_up(rows, chunk), most, filling, panels, threads)
     # Of the weights and the activations, the larger is the one to read only once. But a thread
     # that stays with its panel finds the activations in its own cache.
     small_weight = weight is not None and weight.nbytes < ITEM * weight.depth * lanes
@@ -136,12 +137,12 @@ def _task_chunks(chunks: int, most: int, filling: float, panels: int, threads: i
     """The height that finishes soonest, given that each task fills the slices again."""
 
     def duration(pieces: int) -> float:
-        rounds = -(-panels * pieces // threads) + _STRAGGLING
-        return rounds * (-(-chunks // pieces) + filling)
+        rounds = divide_up(panels * pieces, threads) + _STRAGGLING
+        return rounds * (divide_up(chunks, pieces) + filling)
 
-    fewest = -(-chunks // most)
+    fewest = divide_up(chunks, most)
     choices = range(fewest, min(fewest + 2 * (threads - 1), chunks) + 1)
-    return -(-chunks // min(choices, key=duration))
+    return divide_up(chunks, min(choices, key=duration))
 
 
 def scratch_bytes(*rows_of_sums: int) -> int:
@@ -178,7 +179,7 @@ def add_vector_product(
         )
     ]
     calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
-    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(-(-rows // PANEL))))
+    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(rows, PANEL))))
 
 
 @generated

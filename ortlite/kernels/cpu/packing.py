@@ -17,6 +17,7 @@ from ortlite.codegen.team import current_team
 from ortlite.codegen.values import Int
 from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array, Shape, address_of
+from ortlite.framework.rounding import divide_up, round_up
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.copying import copy_stage
@@ -46,7 +47,7 @@ class PackedWeight(ABC):
     def __init__(self, rows: int, depth: int, chunk: int, density: float) -> None:
         self.rows, self.depth, self.chunk, self.density = rows, depth, chunk, density
         self.block = even_piece(depth, BLOCK)
-        self.block_count = -(-depth // self.block)
+        self.block_count = divide_up(depth, self.block)
         self.reason = ""
 
     @abstractmethod
@@ -145,8 +146,8 @@ class SparseWeight(PackedWeight):
     def __init__(self, matrix: SparseTensor, transposed: bool, chunk: int, density: float) -> None:
         rows, depth = matrix.shape[::-1] if transposed else matrix.shape
         super().__init__(rows, depth, chunk or _sparse_chunk(rows), density)
-        self._chunk_count = -(-rows // self.chunk)
-        places = -(-self.chunk // GROUP) * GROUP  # in a chunk, with empty rows to fill its groups
+        self._chunk_count = divide_up(rows, self.chunk)
+        places = round_up(self.chunk, GROUP)  # in a chunk, with empty rows to fill its groups
         row_chunks, row_places = np.divmod(np.arange(rows), self.chunk)
         blocks, columns = np.divmod(np.arange(depth), self.block)
         entries = (
@@ -213,7 +214,7 @@ class SparseWeight(PackedWeight):
 def _sparse_chunk(rows: int) -> int:
     """Large chunks have longer runs of equal counts, but each thread needs one for itself."""
     shares = min(current_team().size, max(rows // _SMALL_CHUNK, 1))
-    return even_piece(-(-rows // shares), _LARGE_CHUNK, GROUP)
+    return even_piece(divide_up(rows, shares), _LARGE_CHUNK, GROUP)
 
 
 class _Entries:

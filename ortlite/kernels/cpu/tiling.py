@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ortlite.codegen.script import SCRATCH, Argument, Linear, piece
 from ortlite.framework.arrays import Shape
+from ortlite.framework.rounding import divide_up, round_up
 from ortlite.kernels.cpu.views import ITEM, View
 
 PANEL = 64  # lanes in a row of scratch
@@ -27,8 +28,8 @@ def scratch_tile(first_row: int) -> Tile:
 
 def even_piece(total: int, most: int, multiple: int = 1) -> int:
     """The size that cuts `total` most evenly into the fewest pieces of about `most` or less."""
-    count = -(-total // most)
-    return -(-total // (count * multiple)) * multiple
+    count = divide_up(total, most)
+    return round_up(divide_up(total, count), multiple)
 
 
 class Tiling:
@@ -38,7 +39,8 @@ class Tiling:
         *outer, row_count, lane_count = shape
         self.height, self.width = rows, lanes
         self.lane_count, self._rows_fastest = lane_count, rows_fastest
-        self.grid = (*outer, *self._in_grid_order(-(-row_count // rows), -(-lane_count // lanes)))
+        counts = divide_up(row_count, rows), divide_up(lane_count, lanes)
+        self.grid = (*outer, *self._in_grid_order(*counts))
         self._row_axis, self._lane_axis = self._in_grid_order(len(outer), len(outer) + 1)
         self.rows: Argument = _extent(row_count, rows, self._row_axis)
         self.lanes: Argument = _extent(lane_count, lanes, self._lane_axis)

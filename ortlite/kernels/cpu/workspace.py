@@ -15,6 +15,7 @@ from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.rounding import round_up
 from ortlite.kernels.cpu.binder import Binding
 
 _FLOAT32 = np.dtype(np.float32)
@@ -78,7 +79,7 @@ class Workspaces:
         except IndexError:
             workspace = None
         if workspace is None or workspace.binding is not binding:
-            scratch = -(-binding.offsets.nbytes // CACHE_LINE) * CACHE_LINE
+            scratch = round_up(binding.offsets.nbytes, CACHE_LINE)
             buffers = scratch + self._threads * binding.script.scratch_bytes
             if workspace is None or workspace.nbytes < buffers + binding.workspace_bytes:
                 workspace = None  # Its block may become part of the larger one.

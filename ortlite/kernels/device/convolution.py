@@ -9,9 +9,10 @@ import math
 
 from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Shape
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.tensor import Tensor
 from ortlite.kernels.convolution_problem import LoopCounts
-from ortlite.kernels.device.launch import WARPS, Operand, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import WARPS, Operand, Source, empty, launch
 from ortlite.kernels.device.layout import pad, strides_of, tabulate_offsets, walk
 from ortlite.kernels.device.products import DENSE_TILE
 from ortlite.kernels.device.sparse_matrix import SparseMatrix

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import FLOAT32, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import FLOAT32, Source, empty, groups_for, launch
 from ortlite.kernels.device.layout import broadcast_shape, broadcast_strides, walk
 
 
@@ -73,7 +73,7 @@ SOURCE = Source(
 def unary(name: str, x: Tensor, alpha: float = 0.0, beta: float = 0.0) -> Tensor:
     y = empty(x.shape, FLOAT32, x.device)
     arguments = x, y, y.size, np.float32(alpha), np.float32(beta)
-    launch(x.device, SOURCE, f"apply_{name}", divide_up(y.size), *arguments)
+    launch(x.device, SOURCE, f"apply_{name}", groups_for(y.size), *arguments)
     return y
 
 
@@ -81,5 +81,5 @@ def binary(name: str, a: Tensor, b: Tensor) -> Tensor:
     shape = broadcast_shape(a.shape, b.shape)
     y = empty(shape, FLOAT32, a.device)
     geometry = walk(shape, broadcast_strides(a.shape, shape), broadcast_strides(b.shape, shape))
-    launch(a.device, SOURCE, f"apply_{name}", divide_up(y.size), a, b, y, y.size, *geometry)
+    launch(a.device, SOURCE, f"apply_{name}", groups_for(y.size), a, b, y, y.size, *geometry)
     return y

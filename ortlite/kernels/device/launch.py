@@ -17,6 +17,7 @@ from ortlite.devices.driver import GROUP_SIZE, WARP, Argument, Pointer
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import not_implemented
 from ortlite.framework.tensor import Tensor
 
@@ -106,8 +107,8 @@ def axes(values: Sequence[int], unused: int = 0) -> Array:
     return np.array([([*reversed(values), *[unused] * (MAX_RANK - len(values))],)], _AXES)
 
 
-def divide_up(count: int, size: int = GROUP_SIZE) -> int:
-    return -(-count // size)
+def groups_for(items: int) -> int:
+    return divide_up(items, GROUP_SIZE)
 
 
 def empty(shape: Shape, dtype: DType, device: Device) -> Tensor:

@@ -11,9 +11,10 @@ from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import INT32, Source, axes, divide_up, empty, launch
+from ortlite.kernels.device.launch import INT32, Source, axes, empty, groups_for, launch
 
 
 def strides_of(shape: Shape) -> Shape:
@@ -96,7 +97,7 @@ def zeros(shape: Shape, dtype: DType, device: Device) -> Tensor:
 def tabulate_offsets(shape: Shape, strides: Shape, device: Device) -> Tensor:
     """The offset of each element of a strided view, in row-major order."""
     table = empty(shape, INT32, device)
-    groups, geometry = divide_up(table.size), walk(shape, strides)
+    groups, geometry = groups_for(table.size), walk(shape, strides)
     launch(device, Source("layout.c"), "tabulate_offsets", groups, table, table.size, *geometry)
     return table
 
@@ -110,5 +111,5 @@ def _rearrange(x: Tensor, sizes: Shape, strides: Shape, before: Shape, shape: Sh
     y = empty(shape, x.dtype, x.device)
     geometry = axes(sizes, unused=1), axes(strides), axes(before), axes(shape, unused=1)
     source = Source("layout.c", x.dtype)
-    launch(x.device, source, "rearrange", divide_up(y.size), x, y, y.size, *geometry)
+    launch(x.device, source, "rearrange", groups_for(y.size), x, y, y.size, *geometry)
     return y

@@ -8,9 +8,10 @@ from typing import TypeAlias
 
 from ortlite.devices.driver import GROUP_SIZE, WARP
 from ortlite.framework.arrays import Shape
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import WARPS, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import WARPS, Source, empty, launch
 from ortlite.kernels.device.layout import (
     broadcast_shape,
     broadcast_strides,

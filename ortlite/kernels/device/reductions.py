@@ -7,9 +7,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.tensor import Tensor
 from ortlite.kernels.device.elementwise import binary
-from ortlite.kernels.device.launch import FLOAT32, WARPS, Source, divide_up, empty, launch
+from ortlite.kernels.device.launch import FLOAT32, WARPS, Source, empty, launch
 from ortlite.kernels.device.layout import broadcast_strides, permute
 
 SOURCE = Source("rows.c")

@@ -11,9 +11,18 @@ from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
+from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import INT32, WARPS, Source, check_size, divide_up, empty, launch
+from ortlite.kernels.device.launch import (
+    INT32,
+    WARPS,
+    Source,
+    check_size,
+    empty,
+    groups_for,
+    launch,
+)
 from ortlite.kernels.device.layout import zeros
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_bsr, as_csr, linear_entries, reshaped, transposed
@@ -116,7 +125,7 @@ def to_dense(matrix: SparseMatrix) -> Tensor:
 def transpose_csr(matrix: SparseMatrix) -> SparseMatrix:
     """The transpose of plain CSR, with sorted rows."""
     (rows, columns), (values, indices, _) = matrix.shape, matrix.parts
-    device, entries, groups = values.device, values.size, divide_up(values.size)
+    device, entries, groups = values.device, values.size, groups_for(values.size)
     source = Source("sparse_transpose.c", values.dtype)
     starts = zeros((columns + 1,), INT32, device)
     slots, listed, new_indices = (empty((entries,), INT32, device) for _ in range(3))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import dtype_of
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.numpy.casts import convert
 from ortlite.kernels.numpy.common import normalize_axis, spread
 from ortlite.kernels.numpy.convolution import conv
@@ -210,7 +211,7 @@ def _granular(parameter: Array, shape: Shape, axis: int, block_size: int) -> Arr
         return parameter.reshape(())
     axis = normalize_axis(axis, len(shape))
     if block_size > 0:
-        wanted = (*shape[:axis], -(-shape[axis] // block_size), *shape[axis + 1 :])
+        wanted = (*shape[:axis], divide_up(shape[axis], block_size), *shape[axis + 1 :])
     else:
         wanted = (shape[axis],)
     if parameter.shape != wanted:

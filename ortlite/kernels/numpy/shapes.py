@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.numpy.common import along, integers, normalize_axis, result_shape
 from ortlite.kernels.registry import kernel
 
@@ -103,7 +104,7 @@ def split_into(
         length, count = x.shape[normalize_axis(axis, x.ndim)], num_outputs or output_count
         if count != output_count or (num_outputs is None and length % count):
             raise ValueError(f"cannot cut {length} into {count} parts for {output_count} outputs")
-        most = -(-length // count)
+        most = divide_up(length, count)
         sizes = [min(most, max(length - part * most, 0)) for part in range(count)]
     if len(sizes) != output_count:
         raise ValueError(f"split lists {len(sizes)} parts for {output_count} outputs")

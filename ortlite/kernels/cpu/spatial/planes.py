@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, contiguous_strides
 from ortlite.kernels.windows import Axis
@@ -158,7 +159,7 @@ def _inside_bits(reaches: Sequence[Reach]) -> Array:
     positions = math.prod(shape)
     spans = [[reach.inside(offset) for offset in reach.offsets] for reach in reaches]
     taps = list(itertools.product(*spans))
-    bits = np.zeros((-(-len(taps) // 8), positions + PANEL), np.uint8)
+    bits = np.zeros((divide_up(len(taps), 8), positions + PANEL), np.uint8)
     for tap, ranges in enumerate(taps):
         if all(ranges):
             box = tuple(slice(each.start, each.stop) for each in ranges)
