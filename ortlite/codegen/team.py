@@ -176,8 +176,8 @@ def _lead(code: Code) -> None:
             board[_STAGE], threads = stage.address(), board[_THREADS]
             with code.loop(0, threads) as thread:
                 stretch = board + _STRETCHES + thread * _APART
-                for word in (_NEXT, _END):  # Rounded up, so that the leader's is never empty.
-                    stretch[word] = ((thread + word) * task_count + threads - 1) // threads
+                share = thread * task_count + threads - 1  # rounded up: the leader has a task
+                stretch[_NEXT], stretch[_END] = share // threads, (share + task_count) // threads
             (board + _OPENED).atomic_add(task_count)
             _drain(code, board, code.constant(0))
             with code.repeat() as leave:

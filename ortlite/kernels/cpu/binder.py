@@ -39,7 +39,7 @@ class Binder:
         self.stages: list[Stage] = []
         self.buffers: dict[int, Buffer] = {}  # by slot
         self.copies: dict[tuple[View, Shape, int], View] = {}
-        self.copied_slots: list[int] = []  # one for each call of `rearranged`
+        self.copied_slots: list[int] = []  # the source and the copy, for each call of `rearranged`
         self.table_bytes = 0
         self.slot_count = FIRST_FREE_SLOT
         self._input_slots: list[int] = []
@@ -134,10 +134,10 @@ class Binder:
     def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
         """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
         key = (view, tuple(order), lane_axes)
-        self.copied_slots.append(view.slot)
         if (result := self.copies.get(key)) is None:
             result = self.copies[key] = self.allocate(view.shape, order, lane_axes)
             self.copy(view, result)
+        self.copied_slots += (view.slot, result.slot)
         return result
 
     def reshape(self, view: View, shape: Shape) -> View:

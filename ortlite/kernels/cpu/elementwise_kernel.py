@@ -2,7 +2,7 @@
 
 There is an outer loop and an inner one, and reductions run along the inner. Each level of them is
 one more pass, which works out again what it needs. A term that stays the same along a loop is
-computed before it.
+computed before it. A value is up to four vectors, and the ends of rows have loops of their own.
 """
 
 from __future__ import annotations

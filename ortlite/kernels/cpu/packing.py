@@ -60,7 +60,7 @@ class PackedWeight(ABC):
         """
 
     def form(self) -> Hashable:
-        """Equal for weights that differ only in what lies at their addresses."""
+        """Weights of one form take the same tile and tasks, whatever lies at their addresses."""
         return self.kind, self.rows, self.depth, self.chunk
 
     @abstractmethod
@@ -136,9 +136,10 @@ class SparseWeight(PackedWeight):
     """In each block and chunk, rows are sorted by their count of entries, most first.
 
     That way the exit of the tile's inner loop is predicted, and neighbours, which advance together
-    as a group, need little padding. A group has a 16-bit head: its count, and its rows within
-    the chunk. Its entries alternate between the rows. Each is a value and a one-byte column within
-    the block. Padding has the column after the block's last, which is a row of zeros in the slice.
+    as a group, need little padding. A group has a head of 16-bit words: its count, and its rows
+    within the chunk, times ROW_SCALE. Its entries alternate between the rows. Each is a value and a
+    one-byte column within the block. Padding has the column after the block's last, which is a row
+    of zeros in the slice.
     """
 
     kind = "sparse"

@@ -13,7 +13,7 @@ from ortlite.kernels.cpu.views import View
 
 class _Recording(NamedTuple):
     given: list[int]  # the slots of the inputs and of the addresses
-    shared: set[int]  # those of them whose earlier copies the stages read
+    shared: set[int]  # Earlier copies that the work used, and their sources: they cannot change.
     buffers: list[tuple[int, Buffer]]
     stages: list[Stage]
     results: Sequence[View]
@@ -35,7 +35,7 @@ class Repeats:
     ) -> Sequence[View]:
         """The results of `bind()`, which is skipped if work of this `form` had such inputs before.
 
-        The form, the inputs and the `addresses` must decide all that it does. It may move nothing.
+        The form, the inputs and the `addresses` must decide its results. It may move no buffer.
         """
         binder = self._binder
         given = [view.slot for view in inputs] + [binder.slot_at(each) for each in addresses]

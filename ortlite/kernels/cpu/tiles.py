@@ -108,7 +108,7 @@ class Group(NamedTuple):
     stop: Int
     chunk_sums: Pointer[Float]
     sums_pitch: int
-    rows: Pointer[Int]  # within the chunk
+    rows: Pointer[Int]  # within the chunk, times ROW_SCALE
 
     def sums(self, row: Int | int) -> Pointer[Float]:
         return self.chunk_sums + self.rows[row] * self.sums_pitch // ROW_SCALE

@@ -6,10 +6,8 @@ import pytest
 from ortlite.kernels.cpu.attention import Attention
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.matmul import WeightProduct
-from tests.support.models import make_model, node
-from tests.support.twins import any_shape, check_twin
-
-pytestmark = pytest.mark.usefixtures("guard_pages")
+from tests.support.models import make_model, node, parse_model
+from tests.support.twins import any_shape, check_twin, whole_numbers
 
 SIZE = 12  # of tokens and of features, so that any two values can meet
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -75,7 +73,10 @@ class Layers:
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_layers_that_are_nearly_alike(seed):
+@pytest.mark.parametrize("memory", ["guard_pages", "workspace"])
+def test_layers_that_are_nearly_alike(seed, memory, request):
+    if memory == "guard_pages":
+        request.getfixturevalue(memory)
     layers, values = Layers(seed), ["x"]
     for _ in range(40):
         # Starting again from the input keeps the layers' results apart.
@@ -88,6 +89,27 @@ def test_layers_that_are_nearly_alike(seed):
 def test_one_value_twice_is_unlike_two_values():
     layers = Layers(0)
     layers.check([layers.add("MatMul", "x", other) for other in ("x", "mask")])
+
+
+def test_a_copy_that_a_node_needs_may_also_be_its_input():
+    model = parse_model(
+        """g (float[n, 12, 5] x, float[n, 12, 5] z) => (float[n, 5, 12] y1, float[n, 5, 12] y2)
+        <int64[2] flat = {-1, 12}, int64[3] back = {-1, 5, 12}> {
+            t = Transpose<perm=[0, 2, 1]>(x)
+            t_flat = Reshape(t, flat)
+            t_copy = Reshape(t_flat, back)
+            u = Transpose<perm=[0, 2, 1]>(z)
+            u_flat = Reshape(u, flat)
+            u_copy = Reshape(u_flat, back)
+            p1 = MatMul(t, w1)
+            y1 = Add(p1, t_copy)
+            p2 = MatMul(t, w2)
+            y2 = Add(p2, u_copy)
+        }""",
+        {"w1": np.eye(12, k=1, dtype=np.float32), "w2": np.eye(12, k=-2, dtype=np.float32)},
+    )
+    rng = np.random.default_rng(0)
+    check_twin(model, {name: whole_numbers(rng, (2, 12, 5)) for name in "xz"})
 
 
 def test_later_layers_reuse_the_stages_and_the_copies_of_the_first():
