@@ -21,9 +21,10 @@ from ortlite.framework.arrays import address_of
 from ortlite.framework.rounding import round_up
 
 # A script holds no address that changes between runs. It holds slots: places in a table of
-# addresses that each run supplies. These two have a fixed meaning.
-ABSOLUTE, SCRATCH = 0, 1
-FIRST_FREE_SLOT = 2
+# addresses that each run supplies. These have a fixed meaning. FAULT is a word that a kernel sets
+# if it meets a value that it cannot take.
+ABSOLUTE, SCRATCH, FAULT = 0, 1, 2
+FIRST_FREE_SLOT = 3
 
 MAX_ARGUMENTS = 256
 MAX_GRID_RANK = 80

@@ -11,6 +11,7 @@ from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.densify import densify_constants
 from ortlite.optimizer.fuse_attention import fuse_attention
 from ortlite.optimizer.fuse_elementwise import fuse_elementwise
+from ortlite.optimizer.fuse_integer_inputs import fuse_integer_inputs
 from ortlite.optimizer.fuse_products import fuse_products
 from ortlite.optimizer.fuse_windows import fuse_windows
 from ortlite.optimizer.placement import place_on_device
@@ -57,4 +58,5 @@ def _fuse(graph: Graph, settings: Settings) -> None:
     fuse_windows(graph, settings)
     fuse_elementwise(graph)
     fuse_attention(graph)
+    fuse_integer_inputs(graph)
     remove_dead_code(graph)

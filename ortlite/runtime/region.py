@@ -13,7 +13,7 @@ import numpy as np
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.cpu.views import UnbindableError
-from ortlite.kernels.cpu.workspace import Workspaces
+from ortlite.kernels.cpu.workspace import TimedParts, Workspaces
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.profiler import Profiler
@@ -51,18 +51,12 @@ class Region(Step):
         bound = self._bound(values)
         if bound is None:
             self._fall_back(values, context)
-            return
-        values.update(bound.known)
-        if not bound.computed:
-            return
-        binding, inputs = bound.binding, [values[name] for name in self._binder.by_layout]
-        if binding.workspace_bytes < _LONG_RUN_BYTES:
-            results = self._workspaces.run(binding, inputs)
+        elif bound.binding.workspace_bytes < _LONG_RUN_BYTES:
+            self._run_bound(bound, values, context)
         else:  # Between stages, Ctrl-C and `terminate` get their turn.
-            stages = range(binding.script.stage_count)
+            stages = range(bound.binding.script.stage_count)
             parts = [(range(n, n + 1), lambda *_: context.check_stop()) for n in stages]
-            results = self._workspaces.run(binding, inputs, parts)
-        values.update(zip(bound.computed, results, strict=True))
+            self._run_bound(bound, values, context, parts)
 
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
@@ -73,17 +67,13 @@ class Region(Step):
         rows = list(self._rows)
         if self._once:
             profiler.record_step(rows.pop(0), start, time.perf_counter_ns())
-        values.update(bound.known)
         # Copies between layouts count toward the kernel that follows them, or the last.
         edges = itertools.pairwise([0, *bound.stage_ends[:-1], bound.binding.script.stage_count])
         timed = [
             (range(*edge), functools.partial(profiler.record_step, row))
             for edge, row in zip(edges, rows, strict=False)
         ]
-        inputs = [values[name] for name in self._binder.by_layout]
-        values.update(
-            zip(bound.computed, self._workspaces.run(bound.binding, inputs, timed), strict=True)
-        )
+        self._run_bound(bound, values, context, timed)
 
     def explain(self) -> list[ExplainRow]:
         twin = self._latest_twin
@@ -120,6 +110,22 @@ class Region(Step):
         _make_room(bindings)
         bindings[frozen] = bound
         return bound
+
+    def _run_bound(
+        self, bound: BoundRegion, values: Values, context: RunContext, parts: TimedParts = ()
+    ) -> None:
+        values.update(bound.known)
+        if not bound.computed:
+            return
+        inputs = [values[name] for name in self._binder.by_layout]
+        try:
+            results = self._workspaces.run(bound.binding, inputs, parts)
+        except UnbindableError:
+            results = None
+        if results is None:  # such as for an index out of range, which the twin will name
+            self._fall_back(values, context)
+        else:
+            values.update(zip(bound.computed, results, strict=True))
 
     def _fall_back(self, values: Values, context: RunContext) -> None:
         obstacle = Obstacle.among(values[name] for name in self.inputs)

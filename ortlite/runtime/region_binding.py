@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
@@ -61,23 +62,24 @@ class RegionBinder:
             data.update(node.inputs[:count])
             if node.op_type not in SHAPE_READERS:
                 parameters.update(node.inputs[count:])
+        self._dtypes = self._data_types()
         self._patterns = self._repeated_patterns()
         self.by_value = [name for name in graph.inputs if name in parameters]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]
 
     def bind(self, inputs: Mapping[str, Any]) -> BoundRegion:
-        graph, binder = self._graph, Binder(self._threads)
+        graph, dtypes, binder = self._graph, self._dtypes, Binder(self._threads)
         values: dict[str, Any] = {"": None, **self._constants}
         values.update({name: inputs[name].copy() for name in self.by_value})
-        values.update({name: binder.input(inputs[name]) for name in self.by_layout})
+        values.update({name: binder.input(inputs[name], dtypes[name]) for name in self.by_layout})
         values.update({name: inputs[name] for name in self.by_shape})
         kept_bytes, stage_ends, repeats = 0, [], Repeats(binder)
         for node in graph.nodes:
             operands = [values[name] for name in node.inputs]
             for position in range(self._data_counts[node]):
                 if type(operand := operands[position]) is not View:
-                    operands[position] = binder.constant(operand)
+                    operands[position] = binder.constant(operand, dtypes[node.inputs[position]])
                     kept_bytes += 0 if node.inputs[position] in self._constants else operand.nbytes
             results = self._bind_node(node, binder, repeats, operands)
             values.update(zip(node.outputs, results, strict=True))
@@ -112,6 +114,17 @@ class RegionBinder:
         if any(type(operand) is View for operand in operands[count:]):
             raise UnbindableError  # a parameter that is not known until the run
         return rearrange(prepared, binder, operands) if count else prepared(*operands)
+
+    def _data_types(self) -> dict[str, npt.DTypeLike]:
+        """What the kernels take each value for. A binding refuses an array of another type."""
+        dtypes: dict[str, npt.DTypeLike] = {}
+        for node, count in self._data_counts.items():
+            for position, name in enumerate(node.inputs[:count]):
+                wanted: npt.DTypeLike = np.float32
+                if isinstance(node, FusedNode):
+                    wanted = node.operation.input_type(position)
+                dtypes[name] = wanted if dtypes.get(name, wanted) == wanted else np.float32
+        return dtypes
 
     def _repeated_patterns(self) -> dict[Node, Pattern]:
         """For the nodes that have a like in the region. Each form is a number, quick to hash."""

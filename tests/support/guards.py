@@ -8,11 +8,13 @@ import sys
 import numpy as np
 import pytest
 
+from ortlite.codegen.script import FAULT
 from ortlite.codegen.target import TARGETS, use_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu import packing
 from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.kernels.cpu.workspace import Workspaces
 
 _NO_ACCESS = 0
@@ -64,18 +66,23 @@ def guard_pages(monkeypatch):
         sizes[id(binding)] = {slot: buffer.nbytes for slot, buffer in binder.buffers.items()}
         return binding
 
-    def run(_, binding, inputs):
+    def run(_, binding, inputs, parts=()):
         team, script = current_team(), binding.script
         arrays = {slot: poisoned(size // 4) for slot, size in sizes[id(binding)].items()}
         arrays |= dict(zip(binding.input_slots, map(moved, inputs), strict=True))
         arrays |= {view.slot: poisoned(view.shape) for view in binding.outputs}
+        arrays[FAULT] = guarded(np.zeros(1, np.int64))
         slots = np.zeros_like(binding.offsets)
         slots[list(arrays)] = [address_of(array) for array in arrays.values()]
         scratch = poisoned(team.size * script.scratch_bytes // 4)
         team.run(script, address_of(slots), address_of(scratch))
+        if arrays[FAULT][0]:
+            raise UnbindableError
         return [arrays[view.slot] for view in binding.outputs]
 
     monkeypatch.setattr(Binder, "finish", recording_finish)
-    monkeypatch.setattr(Binder, "constant", lambda binder, array: constant(binder, moved(array)))
+    monkeypatch.setattr(
+        Binder, "constant", lambda it, array, *rest: constant(it, moved(array), *rest)
+    )
     monkeypatch.setattr(Workspaces, "run", run)
     monkeypatch.setattr(packing, "_empty", poisoned)

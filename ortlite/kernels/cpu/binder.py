@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 
 from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, SCRATCH, Home, Script, Stage
 from ortlite.codegen.target import CACHE_LINE, current_target
@@ -47,16 +48,16 @@ class Binder:
         self._address_slots: dict[int, int] = {}
         self._moves: dict[int, Home] = {}  # buffers that became part of another
 
-    def input(self, array: Array) -> View:
+    def input(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         """An array whose address each run supplies, with this one's shape and strides."""
-        view = _view_of(array, self.new_slot())
+        view = _view_of(array, dtype, self.new_slot())
         self._input_slots.append(view.slot)
         return view
 
-    def constant(self, array: Array) -> View:
+    def constant(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         array = array if array.flags.aligned else array.copy()
         self._constants.append(array)
-        return _view_of(array, self.slot_at(address_of(array)))
+        return _view_of(array, dtype, self.slot_at(address_of(array)))
 
     def slot_at(self, address: int) -> int:
         """A slot for memory that outlives the binding, so that a repeat can replace it."""
@@ -201,7 +202,7 @@ def pitch(lanes: int) -> int:
     return lanes if lanes == 1 else (divide_up(lanes, _LINE) | 1) * _LINE
 
 
-def _view_of(array: Array, slot: int) -> View:
-    if type(array) is not np.ndarray or array.dtype != np.float32 or array.size == 0:
+def _view_of(array: Array, dtype: npt.DTypeLike, slot: int) -> View:
+    if type(array) is not np.ndarray or array.dtype != dtype or array.size == 0:
         raise UnbindableError
     return View(slot, 0, array.shape, tuple([stride // ITEM for stride in array.strides]))

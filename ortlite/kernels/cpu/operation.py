@@ -7,6 +7,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from ortlite.graph.ir import Constant, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.packing import PackedWeight
@@ -24,7 +27,7 @@ class Pattern(NamedTuple):
 
 
 class Operation(ABC):
-    """Float32 work with one result, for any shapes and strides."""
+    """Work with one float32 result, for any shapes and strides."""
 
     reason = "generated vector kernel"  # for explain()
 
@@ -35,6 +38,9 @@ class Operation(ABC):
         A result that `leaves` the region is copied unless it is contiguous. Shapes that do not fit
         raise UnbindableError. No input is empty, and none may be written.
         """
+
+    def input_type(self, position: int) -> npt.DTypeLike:
+        return np.float32
 
     def pattern(self) -> Pattern | None:
         """Lets a model's later layers reuse the first one's stages. None: bind each afresh."""

@@ -5,18 +5,22 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from ortlite.allocators import get_allocator
 from ortlite.allocators.arena import shrink_from_finalizer
-from ortlite.codegen.script import ABSOLUTE
+from ortlite.codegen.script import ABSOLUTE, FAULT
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.team import current_team
 from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.rounding import round_up
 from ortlite.kernels.cpu.binder import Binding
+from ortlite.kernels.cpu.views import UnbindableError
+
+TimedParts: TypeAlias = Sequence[tuple[range, Callable[[int, int], None]]]
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -29,11 +33,13 @@ class _Workspace:
         self._words = get_allocator("cpu").allocate(nbytes).as_array(np.int64)
         self.slots = self._words.data  # quicker to index than the array
         self.address = self.scratch = address_of(self._words)
+        self.fault = np.zeros(1, np.int64).data
+        self._fault_address = address_of(np.asarray(self.fault))
         self.binding: Binding | None = None  # that the table is filled for
 
     def lay_out(self, binding: Binding, scratch: int, buffers: int) -> None:
         self._words[: len(binding.offsets)] = binding.offsets + (self.address + buffers)
-        self.slots[ABSOLUTE] = 0
+        self.slots[ABSOLUTE], self.slots[FAULT] = 0, self._fault_address
         self.scratch, self.binding = self.address + scratch, binding
 
 
@@ -49,9 +55,12 @@ class Workspaces:
         self,
         binding: Binding,
         inputs: Sequence[Array],
-        timed: Sequence[tuple[range, Callable[[int, int], None]]] = (),
+        timed: TimedParts = (),
     ) -> list[Array]:
-        """The binding's outputs. `timed` cuts the stages into parts that report their times."""
+        """The binding's outputs. `timed` cuts the stages into parts that report their times.
+
+        Raises UnbindableError if a kernel met a value that it cannot take.
+        """
         workspace = self._take(binding)
         for slot, array in zip(binding.input_slots, inputs, strict=True):
             workspace.slots[slot] = address_of(array)
@@ -67,6 +76,8 @@ class Workspaces:
             start = time.perf_counter_ns()
             team.run(binding.script, workspace.address, workspace.scratch, stages)
             report(start, time.perf_counter_ns())
+        if workspace.fault[0]:
+            raise UnbindableError
         self._idle.append(workspace)
         return outputs
 

@@ -1,0 +1,97 @@
+"""The operations that read integers: an embedding's rows, and a mask as floats.
+
+They are small, but as NumPy steps they would be a large share of a short input's time. A view of
+integers counts its strides in floats, like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import generated
+from ortlite.codegen.script import FAULT, Call, Linear, Stage
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.tiling import Tiling
+from ortlite.kernels.cpu.views import View, merge_axes, regroup
+
+INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
+_TASK_ELEMENTS = 16384
+
+
+class Lookup(Operation):
+    """Gather along the first axis of a contiguous matrix. An index out of range is a fault."""
+
+    reason = "generated kernel that copies the rows"
+
+    def __init__(self, index_type: np.dtype[np.integer]) -> None:
+        self._index_type = index_type
+
+    def input_type(self, position: int) -> npt.DTypeLike:
+        return (np.float32, self._index_type)[position]
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        table, indices = inputs
+        count, width = table.shape
+        result = binder.allocate((*indices.shape, width))
+        views = [result, indices._replace(shape=result.shape, strides=(*indices.strides, 0))]
+        rows, picks = _as_matrices(views, apart=indices.ndim)
+        tiling = Tiling(rows.shape, max(_TASK_ELEMENTS // width, 1), width)
+        source = Linear(table.offset, slot=table.slot), count, width
+        tiles = *tiling.tile(picks)[:2], tiling.tile(rows).address, tiling.rows
+        call = Call(_copy_rows_at(self._index_type), [*source, *tiles, Linear(0, slot=FAULT)])
+        binder.stages.append(Stage(tiling.grid, [call]))
+        return result
+
+
+class IntegerCast(Operation):
+    reason = "generated kernel that converts integers"
+
+    def __init__(self, source_type: np.dtype[np.integer]) -> None:
+        self._source_type = source_type
+
+    def input_type(self, position: int) -> npt.DTypeLike:
+        return self._source_type
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        result = binder.allocate(inputs[0].shape)
+        floats, integers = _as_matrices([result, *inputs])
+        tiling = Tiling.for_streaming(floats.shape, 1)
+        tiles = *tiling.tile(integers), *tiling.tile(floats)[:2], tiling.rows, tiling.lanes
+        binder.stages.append(Stage(tiling.grid, [Call(_convert(self._source_type), tiles)]))
+        return result
+
+
+def _as_matrices(views: Sequence[View], apart: int = -1) -> list[View]:
+    groups = merge_axes(views, range(views[0].ndim), apart)
+    return [regroup(view, [[]] * (2 - len(groups)) + groups) for view in views]
+
+
+@generated
+def _copy_rows_at(code: Code, index_type: np.dtype[np.integer]) -> None:
+    table, count, width = code.floats(), code.integer(), code.integer()
+    indices, index_stride = code.floats(), code.integer()
+    result, rows, fault = code.floats(), code.integer(), code.integers()
+    with code.loop(0, rows) as row:
+        given = (indices + row * index_stride).as_integers(index_type)[0]
+        index = (given + count).where(given < 0, given)
+        is_valid = (index >= 0) & (index < count)
+        with code.when(~is_valid):
+            fault[0] = 1
+        source, copy = table + index.where(is_valid, 0) * width, result + row * width
+        for lane, mask in code.vectors(width):
+            (copy + lane).store((source + lane).load(code.lanes, mask), mask)
+
+
+@generated
+def _convert(code: Code, source_type: np.dtype[np.integer]) -> None:
+    source, source_row, source_lane = code.floats(), code.integer(), code.integer()
+    result, result_row = code.floats(), code.integer()
+    rows, lanes = code.integer(), code.integer()
+    with code.loop(0, rows) as row, code.loop(0, lanes) as lane:
+        integer = (source + row * source_row + lane * source_lane).as_integers(source_type)[0]
+        result[row * result_row + lane] = integer.to_float()
