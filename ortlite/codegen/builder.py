@@ -164,6 +164,14 @@ class Code:
             with self.when(value.equals(choice)):
                 yield choice
 
+    def vector_counts(self, count: Int, most: int) -> Iterator[tuple[int, Mask]]:
+        """Write a body for each number of vectors up to `most`; the one that covers `count` runs.
+
+        The mask is for the last of them.
+        """
+        for vectors in self.cases((count + (self.lanes - 1)) // self.lanes, range(1, most + 1)):
+            yield vectors, self.first_lanes(count - (vectors - 1) * self.lanes)
+
     def call(self, kernel: Callee, *arguments: Int | Pointer[Any] | int) -> None:
         self.callees.append(kernel)
         words = self.local(len(arguments))

@@ -8,7 +8,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
 from ortlite.optimizer.emitter import Emitter
 from ortlite.optimizer.fusion import is_float32
-from ortlite.sparse.host import densify, from_linear_entries, linear_entries
+from ortlite.sparse.host import densify, reshaped
 
 _TAKE_VECTORS = ("Add", "Sub", "LayerNormalization", "RMSNormalization")
 _LONGEST_VECTOR = 1 << 16
@@ -36,11 +36,7 @@ def _drop_idle_axes(node: Node, emit: Emitter) -> None:
             continue
         if other in emit.graph.constants:
             continue
-        if isinstance(weight, SparseTensor):
-            matrix = from_linear_entries(*linear_entries(weight), weight.shape[-2:])
-            node.inputs[position] = emit.weight(name, matrix)
-        else:
-            node.inputs[position] = emit.weight(name, weight.reshape(weight.shape[-2:]))
+        node.inputs[position] = emit.weight(name, reshaped(weight, weight.shape[-2:]))
 
 
 def _densify_vectors(node: Node, emit: Emitter) -> None:

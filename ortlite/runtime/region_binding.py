@@ -55,15 +55,15 @@ class RegionBinder:
         self._constants = {name: read_only(value) for name, value in graph.constants.items()}
         self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, FusedNode)}
         self._data_counts: dict[Node, int] = {}  # how many of its first inputs are views
-        data, parameters = set(), set()
+        parameters = set()
         for node in graph.nodes:
             moved = node.inputs if isinstance(node, FusedNode) else rearranged_inputs(node, graph)
             count = self._data_counts[node] = 0 if node in once else len(moved)
-            data.update(node.inputs[:count])
             if node.op_type not in SHAPE_READERS:
                 parameters.update(node.inputs[count:])
         self._dtypes = self._data_types()
         self._patterns = self._repeated_patterns()
+        data = self._dtypes.keys()
         self.by_value = [name for name in graph.inputs if name in parameters]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]

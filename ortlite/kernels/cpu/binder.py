@@ -9,15 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, SCRATCH, Home, Script, Stage
-from ortlite.codegen.target import CACHE_LINE, current_target
+from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.buffers import Buffer, place_buffers
 from ortlite.kernels.cpu.copying import copy_stage
-from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.kernels.cpu.tiling import LINE, PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, reshaped_together
-
-_LINE = CACHE_LINE // ITEM
 
 
 @dataclass(frozen=True)
@@ -199,7 +197,7 @@ class Binder:
 
 def pitch(lanes: int) -> int:
     """The distance between rows: an odd count of cache lines, so that they use every cache set."""
-    return lanes if lanes == 1 else (divide_up(lanes, _LINE) | 1) * _LINE
+    return lanes if lanes == 1 else (divide_up(lanes, LINE) | 1) * LINE
 
 
 def _view_of(array: Array, dtype: npt.DTypeLike, slot: int) -> View:

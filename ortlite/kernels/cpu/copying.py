@@ -10,7 +10,7 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
-from ortlite.kernels.cpu.views import View, merge_axes, regroup
+from ortlite.kernels.cpu.views import View, as_matrices, merge_axes
 
 _TRANSPOSED_ROWS = 256
 
@@ -18,13 +18,12 @@ _TRANSPOSED_ROWS = 256
 def copy_stage(source: View, result: View) -> Stage:
     """Copy between two views of one shape."""
     groups = merge_axes([result, source], result.memory_order())
-    groups = [[]] * (2 - len(groups)) + groups
     # If the source runs along another axis than the result, a tile has both.
-    across = [group for group in groups[:-1] if group and source.strides[group[-1]] == 1][:1]
+    across = [group for group in groups[:-1] if source.strides[group[-1]] == 1][:1]
     if across:
         groups.remove(across[0])
         groups.insert(-1, across[0])
-    source, result = regroup(source, groups), regroup(result, groups)
+    source, result = as_matrices([source, result], groups)
     if across:
         tiling = Tiling(result.shape, _TRANSPOSED_ROWS, PANEL)
     else:

@@ -15,7 +15,13 @@ from ortlite.kernels.cpu.expression import Expression
 from ortlite.kernels.cpu.formulas import REDUCTIONS
 from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
-from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
+from ortlite.kernels.cpu.views import (
+    UnbindableError,
+    View,
+    as_matrices,
+    broadcast_shapes,
+    merge_axes,
+)
 
 _SHORT_ROW = 3 * PANEL  # Results with rows up to this long tend to be in the cache already.
 
@@ -70,7 +76,7 @@ class Elementwise(Operation):
         if inner == "rows":
             groups.remove([axis])
             groups.insert(-1, [axis])
-        views = [regroup(view, [[]] * (2 - len(groups)) + groups) for view in views]
+        views = as_matrices(views, groups)
 
         tiling = _tiling(views[0].shape, None if axis < 0 else inner)
         tiles = [tiling.tile(view) for view in views]

@@ -13,12 +13,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.expression import Term
 from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
-from ortlite.kernels.cpu.tiling import PANEL
-from ortlite.kernels.cpu.views import ITEM
+from ortlite.kernels.cpu.tiling import LINE, PANEL
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
@@ -124,11 +122,8 @@ class _Loops:
 
     def _ends(self) -> Iterator[_Position]:
         """What is left of a row after its whole values, which for a short input is all of it."""
-        code, rest = self.code, self.lanes - self.whole
-        count = (rest + (code.lanes - 1)) // code.lanes
-        for vectors in code.cases(count, range(1, self.most_vectors + 1)):
-            mask = code.first_lanes(rest - (vectors - 1) * code.lanes)
-            yield _Position(code.constant(0), self.whole, vectors, mask)
+        for vectors, mask in self.code.vector_counts(self.lanes - self.whole, self.most_vectors):
+            yield _Position(self.code.constant(0), self.whole, vectors, mask)
 
     def _rows(self, start: _Position) -> Iterator[tuple[_Position, _Known]]:
         known = self._literal_terms(start)
@@ -245,7 +240,7 @@ class _Loops:
     def _store(self, value: Float, here: _Position) -> None:
         start, lanes = self._at(here), self.code.lanes
         for at, mask in self._vectors(here):
-            if self.form.fetches_ahead and at % (CACHE_LINE // ITEM) == 0:
+            if self.form.fetches_ahead and at % LINE == 0:
                 (start + self.lead + at).prefetch()
             vector = value.shuffle(value, range(at, at + lanes))
             (start + at).store(vector, None if self.form.padded else mask)

@@ -11,7 +11,7 @@ from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, merge_axes, regroup
+from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, as_matrices, merge_axes
 
 
 def gather_elements(binder: Binder, view: View, indices: Array, axis: int) -> View:
@@ -29,8 +29,7 @@ def gather_elements(binder: Binder, view: View, indices: Array, axis: int) -> Vi
     offsets = _offsets(binder, indices, view.shape[axis], view.strides[axis], order)
     strides = (*view.strides[:axis], 0, *view.strides[axis + 1 :])
     views = [result, view._replace(shape=shape, strides=strides), offsets.broadcast_to(shape)]
-    groups = merge_axes(views, order)
-    views = [regroup(each, [[]] * (2 - len(groups)) + groups) for each in views]
+    views = as_matrices(views, merge_axes(views, order))
     tiling = Tiling.for_streaming(views[0].shape, 1)
     tiles = [word for each in views for word in tiling.tile(each)]
     binder.stages.append(Stage(tiling.grid, [Call(_gather(), [tiling.rows, tiling.lanes, *tiles])]))

@@ -17,10 +17,9 @@ from ortlite.codegen.script import FAULT, Call, Linear, Stage
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.operation import Operation
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import View, merge_axes, regroup
+from ortlite.kernels.cpu.views import View, as_matrices, merge_axes
 
 INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-_TASK_ELEMENTS = 16384
 
 
 class Lookup(Operation):
@@ -39,8 +38,8 @@ class Lookup(Operation):
         count, width = table.shape
         result = binder.allocate((*indices.shape, width))
         views = [result, indices._replace(shape=result.shape, strides=(*indices.strides, 0))]
-        rows, picks = _as_matrices(views, apart=indices.ndim)
-        tiling = Tiling(rows.shape, max(_TASK_ELEMENTS // width, 1), width)
+        rows, picks = as_matrices(views, merge_axes(views, range(result.ndim), apart=indices.ndim))
+        tiling = Tiling.for_streaming(rows.shape, width)  # whole rows
         source = Linear(table.offset, slot=table.slot), count, width
         tiles = *tiling.tile(picks)[:2], tiling.tile(rows).address, tiling.rows
         call = Call(_copy_rows_at(self._index_type), [*source, *tiles, Linear(0, slot=FAULT)])
@@ -59,16 +58,12 @@ class IntegerCast(Operation):
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         result = binder.allocate(inputs[0].shape)
-        floats, integers = _as_matrices([result, *inputs])
+        views = [result, *inputs]
+        floats, integers = as_matrices(views, merge_axes(views, range(result.ndim)))
         tiling = Tiling.for_streaming(floats.shape, 1)
         tiles = *tiling.tile(integers), *tiling.tile(floats)[:2], tiling.rows, tiling.lanes
         binder.stages.append(Stage(tiling.grid, [Call(_convert(self._source_type), tiles)]))
         return result
-
-
-def _as_matrices(views: Sequence[View], apart: int = -1) -> list[View]:
-    groups = merge_axes(views, range(views[0].ndim), apart)
-    return [regroup(view, [[]] * (2 - len(groups)) + groups) for view in views]
 
 
 @generated

@@ -236,10 +236,9 @@ class _Fill:
 @generated
 def _fill_by_rows(code: Code) -> None:
     fill = _Fill(code)
-    vectors = (fill.lanes + (code.lanes - 1)) // code.lanes
-    for count in code.cases(vectors, range(1, PANEL // code.lanes + 1)):
-        *whole, last = range(0, count * code.lanes, code.lanes)
-        masks = {**dict.fromkeys(whole), last: code.first_lanes(fill.lanes - last)}
+    for vectors, last_mask in code.vector_counts(fill.lanes, PANEL // code.lanes):
+        *whole, last = range(0, vectors * code.lanes, code.lanes)
+        masks = {**dict.fromkeys(whole), last: last_mask}
         with code.loop(0, fill.count) as row:
             source, result = fill.source + row * fill.row_stride, fill.slice + row * PANEL
             loaded = {lane: (source + lane).load(code.lanes, mask) for lane, mask in masks.items()}

@@ -16,13 +16,12 @@ from ortlite.codegen.builder import Code, Variable
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int
-from ortlite.kernels.cpu.tiling import PANEL
+from ortlite.kernels.cpu.tiling import LINE, PANEL
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 GROUP = 4  # rows of a sparse weight that are packed together
 ROW_SCALE = PANEL // 2  # Rows are numbered in such steps: one instruction then gives their sums.
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
-_LINE = 16  # floats in a cache line
 _UNROLLED = 4
 _PREFETCH_ENTRIES = 256
 
@@ -53,7 +52,7 @@ class _Lookahead:
         with self._code.when(row < self._count):
             for start, stride, count in self._streams:
                 with self._code.when(row < count):
-                    for lane in range(0, PANEL, _LINE):
+                    for lane in range(0, PANEL, LINE):
                         (start + row * stride + lane).prefetch(level=2)
             self._row.set(row + 1)
 
@@ -142,7 +141,7 @@ class SparseGroups:
                 length = head[0]
                 with code.when(length >= shortest):
                     for line in range(3):
-                        (self.values + start + (_PREFETCH_ENTRIES + line * _LINE)).prefetch()
+                        (self.values + start + (_PREFETCH_ENTRIES + line * LINE)).prefetch()
                     (self.column_bytes + start + _PREFETCH_ENTRIES).prefetch()
                     entry.set(start + length * GROUP)
                     yield Group(start, entry.get(), sums, self._sums_pitch, head + 1)
@@ -258,7 +257,7 @@ def _steps(
                     yield first + n, offset.get()
                     offset.set((offset.get() + stride).in_register())
             else:
-                for line in range(0, unrolled * code.target.dense_rows, _LINE):
+                for line in range(0, unrolled * code.target.dense_rows, LINE):
                     (later_rows + first * code.target.dense_rows + line).prefetch()
                 shared = first.in_register()
                 yield from ((first + n, shared + n) for n in range(unrolled))

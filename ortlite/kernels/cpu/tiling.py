@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ortlite.codegen.script import SCRATCH, Argument, Linear, piece
+from ortlite.codegen.target import CACHE_LINE
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up, round_up
 from ortlite.kernels.cpu.views import ITEM, View
 
+LINE = CACHE_LINE // ITEM  # floats
 PANEL = 64  # lanes in a row of scratch
 _TASK_ELEMENTS = 16384  # enough to hide the cost of claiming a task
 

@@ -163,3 +163,9 @@ def regroup(view: View, groups: Sequence[Sequence[int]]) -> View:
     shape = tuple([math.prod([view.shape[axis] for axis in group]) for group in groups])
     strides = tuple([view.strides[group[-1]] if group else 1 for group in groups])
     return View(view.slot, view.offset, shape, strides)
+
+
+def as_matrices(views: Sequence[View], groups: list[list[int]]) -> list[View]:
+    """Each view regrouped, with at least the two axes that a tile has."""
+    groups = [[]] * (2 - len(groups)) + groups
+    return [regroup(view, groups) for view in views]
