@@ -23,7 +23,7 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.script import FIRST_FREE_SLOT, Script, Stage, run_task
+from ortlite.codegen.script import FIRST_FREE_SLOT, Call, Linear, Script, Stage, run_task
 from ortlite.codegen.values import Int
 from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
@@ -92,6 +92,11 @@ _current = contextvars.ContextVar("team", default=Team())  # noqa: B039 - a team
 def current_team() -> Team:
     """The threads of the session that is running; outside one, just the caller."""
     return _current.get()
+
+
+def script_call(script: Script, slots: Linear, scratch: Linear) -> Call:
+    """A call with which one task runs a whole script, alone."""
+    return Call(_lead(), [0, script.address, 0, script.stage_count, slots, scratch, 0])
 
 
 class _Activation:

@@ -23,7 +23,6 @@ from ortlite.runtime.step import RunContext, Step, Values
 
 _MOST_BINDINGS = 256
 _MOST_BINDING_BYTES = 8 << 20
-_LONG_RUN_BYTES = 32 << 20  # of workspace
 
 
 class Region(Step):
@@ -51,7 +50,7 @@ class Region(Step):
         bound = self._bound(values)
         if bound is None:
             self._fall_back(values, context)
-        elif bound.binding.workspace_bytes < _LONG_RUN_BYTES:
+        elif not bound.is_long:
             self._run_bound(bound, values, context)
         else:  # Between stages, Ctrl-C and `terminate` get their turn.
             stages = range(bound.binding.script.stage_count)
@@ -60,7 +59,7 @@ class Region(Step):
 
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
-        bound = self._bound(values)
+        bound = self._bound(values, keep_whole=True)  # so that each step has one time
         if bound is None:
             self._fall_back(values, context)
             return
@@ -87,9 +86,9 @@ class Region(Step):
         self._bindings, self._twins, self._latest_twin = {}, {}, None
         self._workspaces.release()
 
-    def _bound(self, values: Values) -> BoundRegion | None:
+    def _bound(self, values: Values, *, keep_whole: bool = False) -> BoundRegion | None:
         binder, self._latest_twin = self._binder, None
-        key: list[Hashable] = [values[name].shape for name in binder.by_shape]
+        key: list[Hashable] = [keep_whole, *[values[name].shape for name in binder.by_shape]]
         for name in binder.by_layout + binder.by_value:
             array = values[name]
             if type(array) is not np.ndarray:
@@ -104,7 +103,7 @@ class Region(Step):
         except KeyError:
             pass
         try:
-            bound = binder.bind(values)
+            bound = binder.bind(values, keep_whole=keep_whole)
         except UnbindableError:
             bound = None
         _make_room(bindings)

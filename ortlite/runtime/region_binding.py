@@ -1,34 +1,25 @@
-"""Binds a region's nodes to one set of input shapes."""
+"""Binds a region to one set of input shapes."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder, Binding
-from ortlite.kernels.cpu.operation import FusedNode, Pattern
-from ortlite.kernels.cpu.rearranging import (
-    rearrange,
-    rearranged_inputs,
-    rearranging_pattern,
-    stand_in,
-)
-from ortlite.kernels.cpu.repeats import Repeats
 from ortlite.kernels.cpu.views import UnbindableError, View
-from ortlite.kernels.dispatch import prepare
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
+from ortlite.runtime.batch_cut import find_cut
+from ortlite.runtime.batch_pieces import LARGE_BATCH_BYTES, Pieces, piece_size
+from ortlite.runtime.node_binding import NodeBinder
 from ortlite.runtime.program import read_only
 
-_SMALL_PARAMETER = 64
+_LONG_RUN_BYTES = 32 << 20  # of workspace, for the batch as a whole
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,8 @@ class BoundRegion:
     binding: Binding
     computed: list[str]  # the names of the binding's outputs
     known: dict[str, Array]  # the outputs that the shapes decide
-    stage_ends: list[int]  # for each fused node
+    stage_ends: list[int]  # for each fused node, if the batch is whole
+    is_long: bool
     nbytes: int
 
 
@@ -53,101 +45,52 @@ class RegionBinder:
         """`once` holds the nodes that are shape arithmetic."""
         self._graph, self._threads = graph, threads
         self._constants = {name: read_only(value) for name, value in graph.constants.items()}
-        self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, FusedNode)}
-        self._data_counts: dict[Node, int] = {}  # how many of its first inputs are views
+        self._nodes = NodeBinder(graph, once)
         parameters = set()
-        for node in graph.nodes:
-            moved = node.inputs if isinstance(node, FusedNode) else rearranged_inputs(node, graph)
-            count = self._data_counts[node] = 0 if node in once else len(moved)
+        for node, names in self._nodes.data_inputs.items():
             if node.op_type not in SHAPE_READERS:
-                parameters.update(node.inputs[count:])
-        self._dtypes = self._data_types()
-        self._patterns = self._repeated_patterns()
-        data = self._dtypes.keys()
+                parameters.update(node.inputs[len(names) :])
+        data = self._nodes.dtypes.keys()
+        self._computed_data = data - self._constants.keys()
         self.by_value = [name for name in graph.inputs if name in parameters]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]
 
-    def bind(self, inputs: Mapping[str, Any]) -> BoundRegion:
-        graph, dtypes, binder = self._graph, self._dtypes, Binder(self._threads)
-        values: dict[str, Any] = {"": None, **self._constants}
+    def bind(self, inputs: Mapping[str, Any], *, keep_whole: bool) -> BoundRegion:
+        """A large batch is bound in pieces if it can be, unless asked to `keep_whole`."""
+        graph, binder = self._graph, Binder(self._threads)
+        values: dict[str, Any] = dict(self._constants)
         values.update({name: inputs[name].copy() for name in self.by_value})
-        values.update({name: binder.input(inputs[name], dtypes[name]) for name in self.by_layout})
+        values.update(self._views(binder, inputs))
         values.update({name: inputs[name] for name in self.by_shape})
-        kept_bytes, stage_ends, repeats = 0, [], Repeats(binder)
-        for node in graph.nodes:
-            operands = [values[name] for name in node.inputs]
-            for position in range(self._data_counts[node]):
-                if type(operand := operands[position]) is not View:
-                    operands[position] = binder.constant(operand, dtypes[node.inputs[position]])
-                    kept_bytes += 0 if node.inputs[position] in self._constants else operand.nbytes
-            results = self._bind_node(node, binder, repeats, operands)
-            values.update(zip(node.outputs, results, strict=True))
-            values[""] = None
-            if isinstance(node, FusedNode):
-                stage_ends.append(len(binder.stages))
+        stage_ends = self._nodes.bind(binder, graph.nodes, values)
 
         computed = [name for name in graph.outputs if type(values[name]) is View]
         known = {name: read_only(values[name]) for name in graph.outputs if name not in computed}
         for name in computed:
             check_allocation(values[name].shape, np.float32, f"value {name!r}")
         binding = binder.finish([values[name] for name in computed])
-        kept_bytes += binding.script.nbytes + binder.table_bytes
-        kept_bytes += sum(value.nbytes for value in known.values())
-        return BoundRegion(binding, computed, known, stage_ends, kept_bytes)
+        workspace = binding.workspace_bytes
+        if workspace >= LARGE_BATCH_BYTES and not keep_whole:
+            binding = self._in_pieces(inputs, values, computed, workspace) or binding
 
-    def _bind_node(self, node: Node, binder: Binder, repeats: Repeats, operands: list[Any]) -> Any:
-        count, pattern = self._data_counts[node], self._patterns.get(node)
-        if pattern is None:
-            return self._bind_afresh(node, binder, operands)
-        form = (pattern.form, *map(_identity, operands[count:]))
-        bind = functools.partial(self._bind_afresh, node, binder, operands)
-        return repeats.bind(form, operands[:count], pattern.addresses, bind)
+        kept = [*known.values(), *[values[name] for name in self._computed_data]]
+        nbytes = binding.nbytes + sum(value.nbytes for value in kept if type(value) is not View)
+        is_long = workspace >= _LONG_RUN_BYTES
+        return BoundRegion(binding, computed, known, stage_ends, is_long, nbytes)
 
-    def _bind_afresh(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
-        if isinstance(node, FusedNode):
-            leaves = node.outputs[0] in self._graph.outputs
-            return [node.operation.bind(binder, operands, leaves=leaves)]
-        prepared, count = self._prepared[node], self._data_counts[node]
-        if node.op_type in SHAPE_READERS:
-            return prepared(stand_in(operands[0]))
-        if any(type(operand) is View for operand in operands[count:]):
-            raise UnbindableError  # a parameter that is not known until the run
-        return rearrange(prepared, binder, operands) if count else prepared(*operands)
+    def _views(self, binder: Binder, inputs: Mapping[str, Any]) -> dict[str, View]:
+        dtypes = self._nodes.dtypes
+        return {name: binder.input(inputs[name], dtypes[name]) for name in self.by_layout}
 
-    def _data_types(self) -> dict[str, npt.DTypeLike]:
-        """What the kernels take each value for. A binding refuses an array of another type."""
-        dtypes: dict[str, npt.DTypeLike] = {}
-        for node, count in self._data_counts.items():
-            for position, name in enumerate(node.inputs[:count]):
-                wanted: npt.DTypeLike = np.float32
-                if isinstance(node, FusedNode):
-                    wanted = node.operation.input_type(position)
-                dtypes[name] = wanted if dtypes.get(name, wanted) == wanted else np.float32
-        return dtypes
-
-    def _repeated_patterns(self) -> dict[Node, Pattern]:
-        """For the nodes that have a like in the region. Each form is a number, quick to hash."""
-        alike: defaultdict[Hashable, dict[Node, Pattern]] = defaultdict(dict)
-        for node in self._graph.nodes:
-            if isinstance(node, FusedNode):
-                pattern = node.operation.pattern()
-                kind: Hashable = (type(node.operation), node.outputs[0] in self._graph.outputs)
-            else:
-                pattern = rearranging_pattern(node) if self._data_counts[node] else None
-                kind = None
-            if pattern is not None:
-                alike[kind, pattern.form][node] = pattern
-        return {
-            node: Pattern(number, pattern.addresses)
-            for number, patterns in enumerate(alike.values())
-            if len(patterns) > 1
-            for node, pattern in patterns.items()
-        }
-
-
-def _identity(parameter: Any) -> Hashable:
-    """Equal only for equal parameters, for as long as they exist."""
-    if type(parameter) is np.ndarray and parameter.size <= _SMALL_PARAMETER:
-        return parameter.dtype, parameter.shape, parameter.tobytes()
-    return id(parameter)
+    def _in_pieces(
+        self, inputs: Mapping[str, Any], values: dict[str, Any], outputs: list[str], workspace: int
+    ) -> Binding | None:
+        cut = find_cut(self._nodes.data_inputs, values, outputs)
+        if cut is None or not (size := piece_size(cut, values, workspace, self._threads)):
+            return None
+        binder, pieces = Binder(self._threads), Pieces(self._nodes, cut, values, outputs)
+        try:
+            return pieces.bind(binder, self._views(binder, inputs), size)
+        except UnbindableError:  # such as for a Split whose one part names the batch's length
+            return None

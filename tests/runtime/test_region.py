@@ -6,7 +6,7 @@ import scipy.sparse
 
 import ortlite
 from ortlite.codegen.team import Team
-from ortlite.runtime import region
+from ortlite.runtime import region_binding
 from tests.support.models import parse_model
 from tests.support.twins import check_twin, kernels, whole_numbers
 
@@ -71,7 +71,7 @@ def test_neither_an_empty_nor_a_bad_feed_leaves_a_copy_of_the_weight():
 def test_a_long_run_stops_between_its_kernels(monkeypatch):
     text = "g (float[n, 500] x) => (float[n, 500] y) { h = MatMul(x, w) y = MatMul(h, w) }"
     session = ortlite.InferenceSession(parse_model(text, {"w": WEIGHT}))
-    monkeypatch.setattr(region, "_LONG_RUN_BYTES", 1)
+    monkeypatch.setattr(region_binding, "_LONG_RUN_BYTES", 1)
     np.testing.assert_array_equal(session.run(None, {"x": X})[0], X @ WEIGHT @ WEIGHT)
 
     options, calls, run = ortlite.RunOptions(), [], Team.run

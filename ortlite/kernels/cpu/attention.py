@@ -23,10 +23,10 @@ from ortlite.kernels.cpu.multiply import (
     scratch_bytes,
     strided_factor,
 )
-from ortlite.kernels.cpu.operation import Operation, Pattern
+from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiles import SPARE_ROWS
 from ortlite.kernels.cpu.tiling import Tiling, scratch_tile
-from ortlite.kernels.cpu.views import View
+from ortlite.kernels.cpu.views import UnbindableError, View
 
 
 class Attention(Operation):
@@ -42,6 +42,11 @@ class Attention(Operation):
 
     def pattern(self) -> Pattern:
         return self._scores.pattern().including(self._normalization.pattern())
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if axis >= -2 or min(*ranks[:2], ranks[-1]) < 2:
+            raise UnbindableError
+        return [axis] * len(ranks)
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         queries, keys, *masks, values = inputs

@@ -27,7 +27,8 @@ class Binding:
     workspace_bytes: int
     input_slots: list[int]
     outputs: list[View]  # contiguous, each with a slot of its own
-    constants: list[Array]  # whose addresses the script holds
+    constants: list[object]  # whose addresses the script holds
+    nbytes: int  # of the script, and of what was made for it
 
 
 class Binder:
@@ -39,18 +40,21 @@ class Binder:
         self.buffers: dict[int, Buffer] = {}  # by slot
         self.copies: dict[tuple[View, Shape, int], View] = {}
         self.copied_slots: list[int] = []  # the source and the copy, for each call of `rearranged`
-        self.table_bytes = 0
         self.slot_count = FIRST_FREE_SLOT
+        self._made_bytes = 0
         self._input_slots: list[int] = []
-        self._constants: list[Array] = []
+        self._constants: list[object] = []
         self._address_slots: dict[int, int] = {}
         self._moves: dict[int, Home] = {}  # buffers that became part of another
 
     def input(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         """An array whose address each run supplies, with this one's shape and strides."""
-        view = _view_of(array, dtype, self.new_slot())
-        self._input_slots.append(view.slot)
-        return view
+        return self.given(_view_of(array, dtype, ABSOLUTE))
+
+    def given(self, model: View) -> View:
+        """The same for memory that is laid out like `model`."""
+        self._input_slots.append(slot := self.new_slot())
+        return View(slot, 0, model.shape, model.strides)
 
     def constant(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         array = array if array.flags.aligned else array.copy()
@@ -66,8 +70,13 @@ class Binder:
     def table(self, integers: Array) -> int:
         """The address of a contiguous array that was made for this binding."""
         self._constants.append(integers)
-        self.table_bytes += integers.nbytes
+        self._made_bytes += integers.nbytes
         return address_of(integers)
+
+    def hold(self, inner: Binding) -> None:
+        """Keep alive a binding that this one's stages run."""
+        self._constants.append(inner)
+        self._made_bytes += inner.nbytes
 
     def allocate(
         self, shape: Shape, order: Sequence[int] | None = None, lane_axes: int = 0
@@ -170,8 +179,9 @@ class Binder:
         offsets[list(placed)] = list(placed.values())
         homes = {slot: Home(ABSOLUTE, address) for address, slot in self._address_slots.items()}
         script = Script(self.stages, homes | self._moves)
+        nbytes = script.nbytes + self._made_bytes
         return Binding(
-            script, offsets, workspace_bytes, self._input_slots, results, self._constants
+            script, offsets, workspace_bytes, self._input_slots, results, self._constants, nbytes
         )
 
     def new_slot(self) -> int:

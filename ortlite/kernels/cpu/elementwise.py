@@ -13,7 +13,7 @@ from ortlite.kernels.cpu.copying import copy_call
 from ortlite.kernels.cpu.elementwise_kernel import Form, Inner, Variation, elementwise_kernel
 from ortlite.kernels.cpu.expression import Expression
 from ortlite.kernels.cpu.formulas import REDUCTIONS
-from ortlite.kernels.cpu.operation import Operation, Pattern
+from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import (
     UnbindableError,
@@ -36,6 +36,11 @@ class Elementwise(Operation):
     def pattern(self) -> Pattern:
         expression = self.expression
         return Pattern((expression.terms, expression.rank, expression.axis), [self._literals])
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if axis == self.expression.axis:
+            raise UnbindableError
+        return [axis] * len(ranks)
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         """The shape that the loops cover."""

@@ -15,9 +15,9 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.script import FAULT, Call, Linear, Stage
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import View, as_matrices, merge_axes
+from ortlite.kernels.cpu.views import UnbindableError, View, as_matrices, merge_axes
 
 INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
@@ -32,6 +32,11 @@ class Lookup(Operation):
 
     def input_type(self, position: int) -> npt.DTypeLike:
         return (np.float32, self._index_type)[position]
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if axis == -1:
+            raise UnbindableError
+        return [None, axis + 1]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         table, indices = inputs
@@ -55,6 +60,9 @@ class IntegerCast(Operation):
 
     def input_type(self, position: int) -> npt.DTypeLike:
         return self._source_type
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        return [axis]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         result = binder.allocate(inputs[0].shape)

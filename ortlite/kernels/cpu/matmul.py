@@ -22,7 +22,7 @@ from ortlite.kernels.cpu.multiply import (
     product_tiling,
     strided_factor,
 )
-from ortlite.kernels.cpu.operation import Pattern
+from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
@@ -45,6 +45,12 @@ class WeightProduct(Product):
         own = Pattern((self._weight.form(), self._on_left, self._gemm), self._weight.addresses)
         return self._with_epilogue(own)
 
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if axis == self._feature_axis(ranks[0]):
+            raise UnbindableError
+        flipped = self._gemm is not None and self._gemm[self._on_left]
+        return [_stored_axis(axis, flipped), *[axis] * len(ranks[1:])]
+
     def weights(self) -> dict[str, PackedWeight]:
         return {self._name: self._weight}
 
@@ -59,10 +65,13 @@ class WeightProduct(Product):
         x, epilogue = inputs[0], Epilogue(self.epilogue, inputs[1:])
         if self._gemm is not None:
             x = _gemm_operand(x, self._gemm[self._on_left])
-        axis = x.ndim - (2 if self._on_left and x.ndim > 1 else 1)
+        axis = x.ndim + self._feature_axis(x.ndim)
         if axis < 0 or x.shape[axis] != self._weight.depth:
             raise UnbindableError
         return multiply_along(binder, self._weight, x, axis, epilogue, leaves)
+
+    def _feature_axis(self, rank: int) -> int:
+        return -2 if self._on_left and rank > 1 else -1
 
 
 def multiply_along(
@@ -130,6 +139,12 @@ class DynamicProduct(Product):
     def pattern(self) -> Pattern:
         return self._with_epilogue(Pattern(self.gemm))
 
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if min(ranks[:2]) < 2:
+            raise UnbindableError
+        a, b = (_stored_axis(axis, flipped) for flipped in self.gemm or (False, False))
+        return [None if axis == -1 else a, None if axis == -2 else b, *[axis] * len(ranks[2:])]
+
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         a, b, *others = inputs
         if self.gemm is not None:
@@ -174,6 +189,10 @@ def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue
     filler = copying_filler(tiling.tile(b, all_rows=True))
     add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), result)
     return result.matrix_transpose() if flipped else result
+
+
+def _stored_axis(axis: int, flipped: bool) -> int:
+    return {-1: -2, -2: -1}.get(axis, axis) if flipped else axis
 
 
 def _gemm_operand(view: View, flipped: bool) -> View:

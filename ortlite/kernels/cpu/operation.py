@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,10 @@ import numpy.typing as npt
 from ortlite.graph.ir import Constant, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.packing import PackedWeight
-from ortlite.kernels.cpu.views import View
+from ortlite.kernels.cpu.views import UnbindableError, View
+
+# One for each input, counted from the end. None: the input is needed whole.
+InputAxes: TypeAlias = Sequence[int | None]
 
 
 class Pattern(NamedTuple):
@@ -38,6 +41,14 @@ class Operation(ABC):
         A result that `leaves` the region is copied unless it is contiguous. Shapes that do not fit
         raise UnbindableError. No input is empty, and none may be written.
         """
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        """Where to cut inputs of these ranks, to get a piece of the result along `axis` (< 0).
+
+        An input may lack the axis, or broadcast along it. Raises UnbindableError if positions
+        along `axis` depend on each other.
+        """
+        raise UnbindableError
 
     def input_type(self, position: int) -> npt.DTypeLike:
         return np.float32

@@ -5,6 +5,7 @@ Their NumPy kernels say what they mean: each is run on a stand-in whose elements
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.status import Error
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.gathering import gather_elements
-from ortlite.kernels.cpu.operation import Pattern
+from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 from ortlite.kernels.dispatch import PreparedNode
 from ortlite.kernels.numpy.common import integers
@@ -57,12 +58,8 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
     node, (view, *parameters) = prepared.node, inputs
     if node.op_type == "Concat":
         return [_concatenate(binder, inputs, node.attributes.get("axis", 1))]
-    if node.op_type == "Pad":  # Before opset 11, its parameters were attributes.
-        stated = (
-            np.array(node.attributes.get("pads")),
-            np.array(node.attributes.get("value", 0), np.float32),
-        )
-        return [_pad(binder, view, *(parameters or stated))]
+    if node.op_type == "Pad":
+        return [_pad(binder, view, *_padding(node, view.ndim, parameters))]
     if node.op_type == "Gather":
         return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
     if node.op_type == "GatherElements":
@@ -73,9 +70,55 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
         return [binder.reshape(view, _rehearse(prepared, stand_in(view), *parameters)[0].shape)]
     if node.op_type == "Transpose":
         _rehearse(prepared, stand_in(view))  # for its checks
-        return [view.transpose(node.attributes.get("perm") or range(view.ndim)[::-1])]
+        return [view.transpose(_permutation(node, view.ndim))]
     whole = as_strided(stand_in(view), view.shape, view.strides)
     return [_selected(view, whole, part) for part in _rehearse(prepared, whole, *parameters)]
+
+
+def rearranged_axes(node: Node, inputs: Sequence[Any], result: View, axis: int) -> InputAxes:
+    """As `Operation.input_axes`, for the `rearranged_inputs` of a node that has been bound."""
+    source, *parameters = inputs
+    rank, stated = source.ndim, node.attributes.get("axis", 0)
+    found, is_untouched = axis, True
+    match node.op_type:
+        case "Expand":
+            pass
+        case "Transpose":
+            found = _permutation(node, rank)[axis] % rank - rank
+        case "Gather":
+            found = axis - 1 if axis + rank - 1 < stated % rank else axis
+        case "Concat":
+            is_untouched = axis % rank != node.attributes.get("axis", 1) % rank
+        case "Pad":
+            is_untouched = _padding(node, rank, parameters)[0][axis] == (0, 0)
+        case "Tile":
+            is_untouched = source.shape[axis] == result.shape[axis]
+        case "Slice" | "Split":  # The stride tells a reversal.
+            is_view = isinstance(source, View) and source.strides[axis] == result.strides[axis]
+            is_untouched = is_view and source.shape[axis] == result.shape[axis]
+        case operator if operator in _RESHAPES:
+            outside = math.prod(result.shape[:axis])
+            found = max(n for n in range(-rank, 0) if math.prod(source.shape[:n]) <= outside)
+            is_untouched = math.prod(source.shape[:found]) == outside
+        case _:
+            is_untouched = False
+    if not is_untouched:
+        raise UnbindableError
+    return [found] * (len(inputs) if node.op_type == "Concat" else 1)
+
+
+def states_its_shape(node: Node) -> bool:
+    """Whether a parameter may hold the length of an axis that the node leaves as it is."""
+    return node.op_type in (*_RESHAPES, "Expand")
+
+
+def rearrange_to(node: Node, binder: Binder, view: View, shape: Shape) -> View:
+    """The result of a node that `states_its_shape`, if that were `shape`."""
+    return view.broadcast_to(shape) if node.op_type == "Expand" else binder.reshape(view, shape)
+
+
+def _permutation(node: Node, rank: int) -> Sequence[int]:
+    return node.attributes.get("perm") or range(rank)[::-1]
 
 
 def _rehearse(prepared: PreparedNode, *inputs: Any) -> tuple[Array, ...]:
@@ -145,14 +188,22 @@ def _rejoined(parts: Sequence[View], axis: int) -> list[View]:
     return joined
 
 
-def _pad(
-    binder: Binder, view: View, pads: Array, value: Array | None = None, axes: Array | None = None
-) -> View:
+def _padding(
+    node: Node, rank: int, parameters: Sequence[Any]
+) -> tuple[list[tuple[int, int]], Array]:
+    """The margins and their value. Before opset 11, they were attributes."""
+    get = node.attributes.get
+    stated = [np.array(get("pads")), np.array(get("value", 0), np.float32)]
+    given: list[Any] = [*(parameters or stated), None, None]
+    pads, value, axes = given[:3]
     try:
-        margins = pad_margins(integers(pads), axes, view.ndim)
         fill = np.zeros((), np.float32) if value is None else value.reshape(())
+        return pad_margins(integers(pads), axes, rank), fill
     except ValueError:
         raise UnbindableError from None
+
+
+def _pad(binder: Binder, view: View, margins: list[tuple[int, int]], fill: Array) -> View:
     if not any(map(any, margins)):
         return view
     for axis, (before, after) in enumerate(margins):  # Negative margins crop.

@@ -16,10 +16,12 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.matmul import multiply_along
 from ortlite.kernels.cpu.multiply import Product
+from ortlite.kernels.cpu.operation import InputAxes
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.spatial.operation import (
     AddStages,
     SpatialOperation,
+    batch_axis,
     bind_plan,
     unbindable_on_error,
 )
@@ -95,6 +97,9 @@ class DynamicConvolution(Product):
 
     def __init__(self, lower: Lowering) -> None:
         self._lower = lower
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        return [batch_axis(ranks[0], axis), None, *[axis] * len(ranks[2:])]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, weight, *others = inputs

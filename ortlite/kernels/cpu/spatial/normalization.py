@@ -9,7 +9,8 @@ from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Elementwise
 from ortlite.kernels.cpu.expression import translate
-from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.operation import InputAxes, Operation
+from ortlite.kernels.cpu.spatial.operation import batch_axis
 from ortlite.kernels.cpu.views import UnbindableError, View
 
 
@@ -20,6 +21,9 @@ class InstanceNormalization(Operation):
         twin = Node("LayerNormalization", ["x", "scale", "bias"], ["y"], node.attributes)
         graph = Graph([twin], twin.inputs, twin.outputs, types={"x": ValueType(shape=(None,) * 3)})
         self._normalize = Elementwise(translate([twin], graph)[0])
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        return [batch_axis(ranks[0], axis), None, None]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, *vectors = inputs

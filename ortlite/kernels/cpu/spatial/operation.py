@@ -16,6 +16,7 @@ from ortlite.framework.status import Error
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.multiply import Product
+from ortlite.kernels.cpu.operation import InputAxes
 from ortlite.kernels.cpu.views import UnbindableError, View
 
 # Adds the stages from x, through an epilogue, to the result: each (batch, channels, positions).
@@ -30,8 +31,18 @@ class SpatialOperation(Product):
     @abstractmethod
     def plan(self, x: Shape) -> tuple[Shape, AddStages]: ...
 
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        return [batch_axis(ranks[0], axis)] * len(ranks)
+
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         return bind_plan(binder, self.plan, inputs[0], Epilogue(self.epilogue, inputs[1:]), leaves)
+
+
+def batch_axis(rank: int, axis: int) -> int:
+    """`axis`, provided that it is the batch's in an array of that rank."""
+    if axis != -rank:
+        raise UnbindableError
+    return axis
 
 
 def bind_plan(binder: Binder, plan: Plan, x: View, epilogue: Epilogue, leaves: bool) -> View:

@@ -12,8 +12,13 @@ from ortlite.framework.arrays import Shape
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.expression import Expression, Term
-from ortlite.kernels.cpu.operation import Operation
-from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation, unbindable_on_error
+from ortlite.kernels.cpu.operation import InputAxes, Operation
+from ortlite.kernels.cpu.spatial.operation import (
+    AddStages,
+    SpatialOperation,
+    batch_axis,
+    unbindable_on_error,
+)
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.kernels.windows import Axis, onnx_axes, pooling_axes, window_sizes
@@ -67,6 +72,10 @@ class GlobalPooling(Operation):
         terms = (Term("operand"), Term(reduction, (0,)))
         self._reduce = Elementwise(Expression(terms, np.zeros(0, np.float32), 0, -1))
         self._keep_axes = keep_axes
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        batch_axis(ranks[0] if self._keep_axes else 2, axis)
+        return [-ranks[0]]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         (x,) = inputs

@@ -1,0 +1,116 @@
+"""Binds a large batch as pieces that fit the caches. A thread takes a piece through every layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ortlite.codegen.script import Linear
+from ortlite.kernels.cpu.binder import Binder, Binding
+from ortlite.kernels.cpu.integer_inputs import Lookup
+from ortlite.kernels.cpu.nesting import nested_stage
+from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.rearranging import states_its_shape
+from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.runtime.batch_cut import BatchCut
+from ortlite.runtime.node_binding import NodeBinder
+
+# These three are sizes of workspaces.
+LARGE_BATCH_BYTES = 8 << 20
+_LEAST_PIECE_BYTES = 1 << 19
+_MOST_PIECE_BYTES = 16 << 20
+
+_FEWEST_ROUNDS = 3  # With fewer pieces for each thread, the wait for the last costs too much.
+_ROUNDS_IN_A_STAGE = 8  # Between stages, a run can be stopped.
+_RECOMPUTING = 16  # Computing a byte again costs as much as reading this many.
+
+
+def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads: int) -> int:
+    """How many items make a piece; 0 if the batch is better left whole.
+
+    Each piece reads all the weights, so it should have at least as many bytes of results.
+    """
+    own = shared = 0
+    for node in cut.nodes:
+        if not isinstance(node, FusedNode):
+            continue
+        result, operation = node.outputs[0], node.operation
+        if cut.axes[result] is None:
+            shared += _RECOMPUTING * ITEM * values[result].size
+        else:
+            own += ITEM * values[result].size
+        shared += sum(weight.nbytes for weight in operation.weights().values())
+        if not isinstance(operation, Lookup):
+            shared += sum(ITEM * values[n].size for n in node.inputs if cut.axes[n] is None)
+    share = max(shared / max(own, 1), _LEAST_PIECE_BYTES / workspace, 1 / cut.items)
+    size = 1 << math.ceil(math.log2(share * cut.items))  # which fills panels, and divides batches
+    fits = workspace * size <= _MOST_PIECE_BYTES * cut.items
+    return size if fits and cut.items >= _FEWEST_ROUNDS * threads * size else 0
+
+
+class Pieces:
+    def __init__(
+        self, nodes: NodeBinder, cut: BatchCut, values: Mapping[str, Any], outputs: Sequence[str]
+    ) -> None:
+        """`values` are those of the whole batch, once it is bound."""
+        self._nodes, self._cut, self._whole, self._outputs = nodes, cut, values, outputs
+
+    def bind(self, binder: Binder, inputs: Mapping[str, View], size: int) -> Binding:
+        """Threads take pieces of `size` items, and share what is left as a batch of its own."""
+        cut, dtypes = self._cut, self._nodes.dtypes
+        sources = {name: view for name, view in inputs.items() if name in cut.axes}
+        for name, axis in cut.axes.items():
+            if axis is not None and type(self._whole[name]) is not View:
+                sources[name] = binder.constant(self._whole[name], dtypes[name])
+        results = {name: binder.allocate(self._whole[name].shape) for name in self._outputs}
+
+        inner = Binder(threads=1)
+        arguments = [*sources.items(), *results.items()]
+        self._add_piece(inner, size, *[self._given(inner, v, size) for v in (sources, results)])
+        binder.hold(piece := inner.finish([]))
+        count = cut.items // (size * binder.threads) * binder.threads
+        together = _ROUNDS_IN_A_STAGE * binder.threads
+        for first in range(0, count, together):
+            starts = [self._starts(name, view, first, size) for name, view in arguments]
+            binder.stages.append(nested_stage(piece, min(together, count - first), starts))
+
+        if rest := cut.items - count * size:
+            parts = [
+                {name: self._part(name, view, count * size, rest) for name, view in views.items()}
+                for views in (sources, results)
+            ]
+            self._add_piece(binder, rest, *parts)
+        return binder.finish(list(results.values()))
+
+    def _add_piece(
+        self, binder: Binder, size: int, sources: dict[str, View], results: dict[str, View]
+    ) -> None:
+        cut, whole = self._cut, self._whole
+        shapes = {
+            node: cut.shape_of(node.outputs[0], whole[node.outputs[0]].shape, size)
+            for node in cut.nodes
+            if states_its_shape(node)
+        }
+        values = {name: value for name, value in whole.items() if type(value) is not View}
+        values.update(sources)
+        self._nodes.bind(binder, cut.nodes, values, shapes)
+        for name, result in results.items():
+            assert values[name].shape == result.shape
+            (binder.move if result.is_contiguous() else binder.copy)(values[name], result)
+
+    def _given(self, inner: Binder, views: dict[str, View], size: int) -> dict[str, View]:
+        return {name: inner.given(self._part(name, view, 0, size)) for name, view in views.items()}
+
+    def _part(self, name: str, view: View, first: int, size: int) -> View:
+        if (axis := self._cut.axes[name]) is None:
+            return view
+        step = view.shape[axis] // self._cut.items
+        return view.narrow(axis, first * step, size * step)
+
+    def _starts(self, name: str, view: View, first: int, size: int) -> Linear:
+        """The address of each piece of `view`, from the one numbered `first` on."""
+        start, following = (
+            self._part(name, view, n * size, size).offset for n in (first, first + 1)
+        )
+        return Linear(start, [following - start], view.slot)
