@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ortlite.codegen.script import Linear
+from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.binder import Binder, Binding
 from ortlite.kernels.cpu.integer_inputs import Lookup
 from ortlite.kernels.cpu.nesting import nested_stage
@@ -16,13 +17,13 @@ from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.runtime.batch_cut import BatchCut
 from ortlite.runtime.node_binding import NodeBinder
 
-# These three are sizes of workspaces.
+# These four are sizes of workspaces.
 LARGE_BATCH_BYTES = 8 << 20
 _LEAST_PIECE_BYTES = 1 << 19
 _MOST_PIECE_BYTES = 16 << 20
+LONG_RUN_BYTES = 32 << 20  # A run pauses after about this much, so that it can be stopped.
 
 _FEWEST_ROUNDS = 3  # With fewer pieces for each thread, the wait for the last costs too much.
-_ROUNDS_IN_A_STAGE = 8  # Between stages, a run can be stopped.
 _RECOMPUTING = 16  # Computing a byte again costs as much as reading this many.
 
 
@@ -70,7 +71,7 @@ class Pieces:
         self._add_piece(inner, size, *[self._given(inner, v, size) for v in (sources, results)])
         binder.hold(piece := inner.finish([]))
         count = cut.items // (size * binder.threads) * binder.threads
-        together = _ROUNDS_IN_A_STAGE * binder.threads
+        together = divide_up(LONG_RUN_BYTES, piece.workspace_bytes or 1) * binder.threads
         for first in range(0, count, together):
             starts = [self._starts(name, view, first, size) for name, view in arguments]
             binder.stages.append(nested_stage(piece, min(together, count - first), starts))

@@ -15,11 +15,9 @@ from ortlite.kernels.cpu.binder import Binder, Binding
 from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.runtime.batch_cut import find_cut
-from ortlite.runtime.batch_pieces import LARGE_BATCH_BYTES, Pieces, piece_size
+from ortlite.runtime.batch_pieces import LARGE_BATCH_BYTES, LONG_RUN_BYTES, Pieces, piece_size
 from ortlite.runtime.node_binding import NodeBinder
 from ortlite.runtime.program import read_only
-
-_LONG_RUN_BYTES = 32 << 20  # of workspace, for the batch as a whole
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class RegionBinder:
 
         kept = [*known.values(), *[values[name] for name in self._computed_data]]
         nbytes = binding.nbytes + sum(value.nbytes for value in kept if type(value) is not View)
-        is_long = workspace >= _LONG_RUN_BYTES
+        is_long = workspace >= LONG_RUN_BYTES
         return BoundRegion(binding, computed, known, stage_ends, is_long, nbytes)
 
     def _views(self, binder: Binder, inputs: Mapping[str, Any]) -> dict[str, View]:

@@ -71,7 +71,7 @@ def test_neither_an_empty_nor_a_bad_feed_leaves_a_copy_of_the_weight():
 def test_a_long_run_stops_between_its_kernels(monkeypatch):
     text = "g (float[n, 500] x) => (float[n, 500] y) { h = MatMul(x, w) y = MatMul(h, w) }"
     session = ortlite.InferenceSession(parse_model(text, {"w": WEIGHT}))
-    monkeypatch.setattr(region_binding, "_LONG_RUN_BYTES", 1)
+    monkeypatch.setattr(region_binding, "LONG_RUN_BYTES", 1)
     np.testing.assert_array_equal(session.run(None, {"x": X})[0], X @ WEIGHT @ WEIGHT)
 
     options, calls, run = ortlite.RunOptions(), [], Team.run
