@@ -15,6 +15,8 @@ SHAPE_READERS = ("Shape", "Size")
 
 # What is computed from a larger constant is model data, too big to keep for every shape.
 _SMALL = 4096
+# The exception is a table of positions, which these cut or stretch to the input's size.
+_FITTING = ("Slice", "Resize")
 
 
 def shape_arithmetic(graph: Graph) -> set[Node]:
@@ -44,4 +46,4 @@ def _is_at_hand(name: str, reader: Node, graph: Graph) -> bool:
     constant = graph.constants.get(name)
     if not isinstance(constant, np.ndarray):
         return False
-    return reader.op_type == "Slice" or math.prod(constant.shape) <= _SMALL
+    return reader.op_type in _FITTING or math.prod(constant.shape) <= _SMALL

@@ -28,6 +28,19 @@ def test_a_weight_may_multiply_a_value_that_shapes_decide():
     assert kernels(check_twin(model, {"x": X}, {"x": X[:1]})) == ["MatMul"]
 
 
+def test_a_table_of_positions_is_stretched_once_for_each_shape():
+    model = parse_model(
+        """g (float[n, d] x) => (float[n, d] y) {
+            shape = Shape(x)
+            positions = Resize<mode="cubic">(table, , , shape)
+            y = Add(x, positions)
+        }""",
+        {"table": WEIGHT},
+    )
+    rows = check_twin(model, {"x": X}, {"x": X[:2, :9]}, {"x": X})
+    assert [row.op_type for row in rows] == ["Shape", "Add"]
+
+
 def test_a_failed_rearrangement_describes_its_real_operand():
     model = parse_model("""g (float[n] x) => (float[4, 4] y) <int64[2] square = {4, 4}> {
         negated = Neg(x)
