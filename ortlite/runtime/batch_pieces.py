@@ -13,41 +13,51 @@ from ortlite.kernels.cpu.integer_inputs import Lookup
 from ortlite.kernels.cpu.nesting import nested_stage
 from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.cpu.rearranging import states_its_shape
+from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.runtime.batch_cut import BatchCut
 from ortlite.runtime.node_binding import NodeBinder
 
 # These four are sizes of workspaces.
-LARGE_BATCH_BYTES = 8 << 20
+LARGE_BATCH_BYTES = 4 << 20
 _LEAST_PIECE_BYTES = 1 << 19
 _MOST_PIECE_BYTES = 16 << 20
 LONG_RUN_BYTES = 32 << 20  # A run pauses after about this much, so that it can be stopped.
 
 _FEWEST_ROUNDS = 3  # With fewer pieces for each thread, the wait for the last costs too much.
+_MINOR = 8  # A result this many times smaller than the largest has no say in the size.
 _RECOMPUTING = 16  # Computing a byte again costs as much as reading this many.
 
 
 def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads: int) -> int:
-    """How many items make a piece; 0 if the batch is better left whole.
-
-    Each piece reads all the weights, so it should have at least as many bytes of results.
-    """
-    own = shared = 0
-    for node in cut.nodes:
-        if not isinstance(node, FusedNode):
-            continue
-        result, operation = node.outputs[0], node.operation
-        if cut.axes[result] is None:
-            shared += _RECOMPUTING * ITEM * values[result].size
-        else:
-            own += ITEM * values[result].size
-        shared += sum(weight.nbytes for weight in operation.weights().values())
-        if not isinstance(operation, Lookup):
-            shared += sum(ITEM * values[n].size for n in node.inputs if cut.axes[n] is None)
-    share = max(shared / max(own, 1), _LEAST_PIECE_BYTES / workspace, 1 / cut.items)
+    """How many items make a piece; 0 if the batch is better left whole."""
+    fused = [node for node in cut.nodes if isinstance(node, FusedNode)]
+    names = [node.outputs[0] for node in fused]
+    results = [(values[name], axis) for name in names if (axis := cut.axes[name]) is not None]
+    if not results:
+        return 0
+    largest = max(view.size for view, _ in results)
+    runs = [v.shape[axis] * v.strides[axis] for v, axis in results if v.size > largest // _MINOR]
+    own = ITEM * sum(view.size for view, _ in results)
+    share = max(
+        sum(_shared_bytes(node, cut, values) for node in fused) / own,
+        PANEL / min(runs),  # The cut may go across the lanes.
+        _LEAST_PIECE_BYTES / workspace,
+        1 / cut.items,
+    )
     size = 1 << math.ceil(math.log2(share * cut.items))  # which fills panels, and divides batches
     fits = workspace * size <= _MOST_PIECE_BYTES * cut.items
     return size if fits and cut.items >= _FEWEST_ROUNDS * threads * size else 0
+
+
+def _shared_bytes(node: FusedNode, cut: BatchCut, values: Mapping[str, Any]) -> int:
+    """What every piece reads or computes again. Its own results should be at least as much."""
+    total = sum(weight.nbytes for weight in node.operation.weights().values())
+    if cut.axes[result := node.outputs[0]] is None:
+        total += _RECOMPUTING * ITEM * values[result].size
+    if not isinstance(node.operation, Lookup):  # which reads little of its table
+        total += sum(ITEM * values[name].size for name in node.inputs if cut.axes[name] is None)
+    return total
 
 
 class Pieces:

@@ -202,6 +202,31 @@ def test_a_large_batch_needs_no_large_workspace(threads):
     assert arena.stats().bytes_in_use - before < 1001 * 33 * 1024 * 4 / 20
 
 
+@pytest.mark.parametrize(
+    ("width", "density", "threads", "expected"),
+    [
+        (4096, 0.1, 1, [64]),  # a whole panel, though fewer rows would outweigh the weights
+        (4096, 0.1, 6, [0]),  # too few pieces for each thread
+        (4096, 1.0, 1, [128]),  # enough to pay for reading the weights
+        (512, 0.1, 1, []),  # a small batch
+    ],
+)
+def test_the_size_of_a_piece(monkeypatch, width, density, threads, expected):
+    sizes = []
+
+    def recording_size(*arguments):
+        sizes.append(batch_pieces.piece_size(*arguments))
+        return sizes[-1]
+
+    monkeypatch.setattr(region_binding, "piece_size", recording_size)
+    rng = np.random.default_rng(2)
+    up, down = (whole_numbers(rng, shape, density) for shape in [(48, width), (width, 48)])
+    text = "g (float[n, 48] x) => (y) { h = MatMul(x, up) y = MatMul(h, down) }"
+    model = parse_model(text, {"up": up, "down": down})
+    check_twin(model, {"x": whole_numbers(rng, (1000, 48))}, threads=threads)
+    assert sizes == expected
+
+
 @pytest.mark.parametrize("item", [0, 100, 200])
 def test_an_index_out_of_range_in_any_piece_is_reported(item):
     feeds = tokens(201)

@@ -209,7 +209,7 @@ def test_release_memory_returns_the_workspaces():
     arena = ortlite.allocators.get_allocator("cpu")
     session.release_memory()
     before = arena.stats().bytes_reserved
-    check_mlp(session, batch=10_000)
+    check_mlp(session, batch=4_000)
     session.release_memory()
     assert arena.stats().bytes_reserved <= before
     check_mlp(session)
@@ -218,10 +218,10 @@ def test_release_memory_returns_the_workspaces():
 def test_a_deleted_session_returns_its_workspaces():
     arena = ortlite.allocators.get_allocator("cpu")
     session = ortlite.InferenceSession(MLP, TWO_THREADS)
-    check_mlp(session, batch=10_000)  # A larger one would go in pieces.
+    check_mlp(session, batch=4_000)  # A larger one would go in pieces.
     held = arena.stats().bytes_reserved
     del session
-    assert arena.stats().bytes_reserved <= held - 10_000 * W1[0].nbytes
+    assert arena.stats().bytes_reserved <= held - 4_000 * W1[0].nbytes
 
 
 def test_eight_threads_at_once():
