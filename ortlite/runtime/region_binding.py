@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, owner_of
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder, Binding
 from ortlite.kernels.cpu.views import UnbindableError, View
@@ -43,6 +43,7 @@ class RegionBinder:
         """`once` holds the nodes that are shape arithmetic."""
         self._graph, self._threads = graph, threads
         self._constants = {name: read_only(value) for name, value in graph.constants.items()}
+        self._constant_owners = _owners(self._constants.values()).keys()
         self._nodes = NodeBinder(graph, once)
         parameters = set()
         for node, names in self._nodes.data_inputs.items():
@@ -73,7 +74,8 @@ class RegionBinder:
             binding = self._in_pieces(inputs, values, computed, workspace) or binding
 
         kept = [*known.values(), *[values[name] for name in self._computed_data]]
-        nbytes = binding.nbytes + sum(value.nbytes for value in kept if type(value) is not View)
+        made = [array for key, array in _owners(kept).items() if key not in self._constant_owners]
+        nbytes = binding.nbytes + sum(array.nbytes for array in made)
         is_long = workspace >= LONG_RUN_BYTES
         return BoundRegion(binding, computed, known, stage_ends, is_long, nbytes)
 
@@ -90,5 +92,11 @@ class RegionBinder:
         binder, pieces = Binder(self._threads), Pieces(self._nodes, cut, values, outputs)
         try:
             return pieces.bind(binder, self._views(binder, inputs), size)
-        except UnbindableError:  # such as for a Split whose one part names the batch's length
+        except UnbindableError:  # such as for a piece too large, or a Split that names the batch
             return None
+
+
+def _owners(values: Iterable[Any]) -> dict[int, Array]:
+    """By identity. A small view of a large array holds all of it."""
+    arrays = [owner_of(value) for value in values if isinstance(value, np.ndarray)]
+    return {id(array): array for array in arrays}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, owner_of
 from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor, from_arrays, parts_of
 from ortlite.framework.tensor import Tensor
@@ -44,7 +44,7 @@ def placed(value: Any, device: str | Device) -> Any:
 
 def _own(array: Array, taken: set[int]) -> Array:
     """`array`, or a copy if it is shared. Feeds, constants and views of them are read-only."""
-    owner = array.base if isinstance(array.base, np.ndarray) else array
+    owner = owner_of(array)
     flags = array.flags
     pins_much_more = owner is not array and owner.nbytes > 2 * array.nbytes + _SLACK_BYTES
     if not (flags.writeable and flags.c_contiguous) or pins_much_more or id(owner) in taken:

@@ -41,6 +41,31 @@ def test_a_table_of_positions_is_stretched_once_for_each_shape():
     assert [row.op_type for row in rows] == ["Shape", "Add"]
 
 
+@pytest.mark.parametrize("large", ["Resize(table, , , shape)", "ConstantOfShape(shape)"])
+def test_the_limit_on_bindings_counts_all_that_a_slice_holds(large):
+    model = parse_model(
+        f"""g (float[1, d] x) => (float[1, d] y)
+        <int64[1] rows = {{500}}, int64[1] first = {{0}}, int64[1] second = {{1}}> {{
+            width = Shape<start=1>(x)
+            shape = Concat<axis=0>(rows, width)
+            large = {large}
+            row = Slice(large, first, second)
+            y = Add(x, row)
+        }}""",
+        {"table": WEIGHT},
+    )
+    session = ortlite.InferenceSession(model)
+    session.run(None, {"x": X[:1]})
+    tracemalloc.start()
+    try:
+        for width in range(460, 500):  # a megabyte each
+            session.run(None, {"x": X[:1, :width]})
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 12 << 20
+
+
 def test_a_failed_rearrangement_describes_its_real_operand():
     model = parse_model("""g (float[n] x) => (float[4, 4] y) <int64[2] square = {4, 4}> {
         negated = Neg(x)
