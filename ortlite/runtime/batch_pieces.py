@@ -8,13 +8,14 @@ from typing import Any
 
 from ortlite.codegen.script import Linear
 from ortlite.framework.rounding import divide_up
+from ortlite.graph.ir import Node
 from ortlite.kernels.cpu.binder import Binder, Binding
 from ortlite.kernels.cpu.integer_inputs import Lookup
 from ortlite.kernels.cpu.nesting import nested_stage
 from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.cpu.rearranging import states_its_shape
 from ortlite.kernels.cpu.tiling import PANEL
-from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.kernels.cpu.views import ITEM, UnbindableError, View
 from ortlite.runtime.batch_cut import BatchCut
 from ortlite.runtime.node_binding import NodeBinder
 
@@ -37,27 +38,39 @@ def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads
     if not results:
         return 0
     largest = max(view.size for view, _ in results)
-    runs = [v.shape[axis] * v.strides[axis] for v, axis in results if v.size > largest // _MINOR]
-    own = ITEM * sum(view.size for view, _ in results)
-    share = max(
-        sum(_shared_bytes(node, cut, values) for node in fused) / own,
-        PANEL / min(runs),  # The cut may go across the lanes.
+    major = [(view, axis) for view, axis in results if view.size > largest // _MINOR]
+    narrowest = min(view.shape[axis] * view.strides[axis] for view, axis in major)
+    result_bytes = ITEM * sum(view.size for view, _ in results)
+    least_fraction = max(  # of the batch, in one piece
+        sum(_shared_bytes(node, cut, values) for node in cut.nodes) / result_bytes,
+        PANEL / narrowest,  # The cut may go across the lanes.
         _LEAST_PIECE_BYTES / workspace,
         1 / cut.items,
     )
-    size = 1 << math.ceil(math.log2(share * cut.items))  # which fills panels, and divides batches
+    # A power of two fills panels, and divides the usual batches.
+    size = 1 << math.ceil(math.log2(least_fraction * cut.items))
     fits = workspace * size <= _MOST_PIECE_BYTES * cut.items
     return size if fits and cut.items >= _FEWEST_ROUNDS * threads * size else 0
 
 
-def _shared_bytes(node: FusedNode, cut: BatchCut, values: Mapping[str, Any]) -> int:
+def _shared_bytes(node: Node, cut: BatchCut, values: Mapping[str, Any]) -> int:
     """What every piece reads or computes again. Its own results should be at least as much."""
+    if not isinstance(node, FusedNode):
+        return _copied_bytes(node, cut, values)
     total = sum(weight.nbytes for weight in node.operation.weights().values())
     if cut.axes[result := node.outputs[0]] is None:
         total += _RECOMPUTING * ITEM * values[result].size
     if not isinstance(node.operation, Lookup):  # which reads little of its table
         total += sum(ITEM * values[name].size for name in node.inputs if cut.axes[name] is None)
     return total
+
+
+def _copied_bytes(node: Node, cut: BatchCut, values: Mapping[str, Any]) -> int:
+    """Of a rearrangement that every piece needs whole, unless it only changes a view."""
+    source = values[node.inputs[0]]
+    source_slot = source.slot if type(source) is View else None
+    shared = [values[name] for name in node.outputs if name in cut.axes and cut.axes[name] is None]
+    return sum(ITEM * view.size for view in shared if view.slot != source_slot)
 
 
 class Pieces:
@@ -80,6 +93,8 @@ class Pieces:
         arguments = [*sources.items(), *results.items()]
         self._add_piece(inner, size, *[self._given(inner, v, size) for v in (sources, results)])
         binder.hold(piece := inner.finish([]))
+        if piece.workspace_bytes > _MOST_PIECE_BYTES:  # What all items share did not shrink.
+            raise UnbindableError
         count = cut.items // (size * binder.threads) * binder.threads
         together = divide_up(LONG_RUN_BYTES, piece.workspace_bytes or 1) * binder.threads
         for first in range(0, count, together):

@@ -202,6 +202,17 @@ def test_a_large_batch_needs_no_large_workspace(threads):
     assert arena.stats().bytes_in_use - before < 1001 * 33 * 1024 * 4 / 20
 
 
+def recorded_sizes(monkeypatch):
+    sizes = []
+
+    def recording_size(*arguments):
+        sizes.append(batch_pieces.piece_size(*arguments))
+        return sizes[-1]
+
+    monkeypatch.setattr(region_binding, "piece_size", recording_size)
+    return sizes
+
+
 @pytest.mark.parametrize(
     ("width", "density", "threads", "expected"),
     [
@@ -212,19 +223,41 @@ def test_a_large_batch_needs_no_large_workspace(threads):
     ],
 )
 def test_the_size_of_a_piece(monkeypatch, width, density, threads, expected):
-    sizes = []
-
-    def recording_size(*arguments):
-        sizes.append(batch_pieces.piece_size(*arguments))
-        return sizes[-1]
-
-    monkeypatch.setattr(region_binding, "piece_size", recording_size)
+    sizes = recorded_sizes(monkeypatch)
     rng = np.random.default_rng(2)
     up, down = (whole_numbers(rng, shape, density) for shape in [(48, width), (width, 48)])
     text = "g (float[n, 48] x) => (y) { h = MatMul(x, up) y = MatMul(h, down) }"
     model = parse_model(text, {"up": up, "down": down})
     check_twin(model, {"x": whole_numbers(rng, (1000, 48))}, threads=threads)
     assert sizes == expected
+
+
+SLIDING_WINDOW = parse_model("""g (float[n, 64] x, float[t, 64] past, float[1, 64] new) => (y)
+<int64[1] start = {-64}, int64[1] end = {1000000}> {
+    latest = Neg(new)
+    all = Concat<axis=0>(past, latest)
+    window = Slice(all, start, end)
+    h = MatMul(x, window)
+    y = MatMul(h, window)
+}""")
+
+
+def window_feeds(items, past):
+    shapes = {"x": (items, 64), "past": (past, 64), "new": (1, 64)}
+    return {name: whole_numbers(RNG, shape) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize(("past", "is_cut"), [(64, True), (20_000, False)])
+def test_pieces_do_not_each_make_a_large_copy(monkeypatch, past, is_cut):
+    sizes = recorded_sizes(monkeypatch)
+    check_twin(SLIDING_WINDOW, window_feeds(20_000, past), threads=1)
+    assert [size > 0 for size in sizes] == [is_cut]
+
+
+@pytest.mark.parametrize(("past", "is_cut"), [(64, True), (70_000, False)])
+def test_what_all_items_share_counts_toward_the_limit_of_a_piece(cuts, past, is_cut):
+    check_twin(SLIDING_WINDOW, window_feeds(8, past), threads=2)
+    assert len(cuts) == is_cut
 
 
 @pytest.mark.parametrize("item", [0, 100, 200])

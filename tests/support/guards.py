@@ -49,7 +49,8 @@ def target(request):
 def guard_pages(monkeypatch):
     """Gives each input, weight, buffer and scratch area of a region its own guarded memory.
 
-    It starts as NaN, so that reading what was never written shows in the result.
+    It starts as NaN, so that reading what was never written shows in the result. The buffers of
+    a piece of a batch share one scratch area, so there is no guard between them.
     """
     sizes = {}
     sides = itertools.cycle(["end", "end", "start"])
