@@ -1,13 +1,12 @@
 """Sparse feeds and very large sparse weights, through whole models."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse
 
 import ortlite
 from tests.support.devices import small_integers
+from tests.support.memory import traced_memory
 from tests.support.models import (
     assert_same,
     make_model,
@@ -24,14 +23,6 @@ RNG = np.random.default_rng(2)
 def random_csr(rows, columns, entries):
     points = RNG.integers(0, rows, entries), RNG.integers(0, columns, entries)
     return scipy.sparse.csr_array((small_integers(RNG, entries), points), (rows, columns))
-
-
-def peak_bytes(function):
-    tracemalloc.start()
-    try:
-        return function(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "lil", "dok", "dia"])
@@ -87,10 +78,11 @@ def test_a_text_classifier_scores_a_large_batch_in_little_memory():
     )
     model = make_model([step], {"x": ("f", ["n", 14_525])}, ["label", "scores"])
     session = ortlite.InferenceSession(model)
-    (label, scores), peak = peak_bytes(lambda: session.run(None, {"x": x}))
+    with traced_memory() as memory:
+        label, scores = session.run(None, {"x": x})
     assert_same(scores, x @ w.T + np.float32([0, 0.25, 0.5]))
     assert_same(label, scores.argmax(1))
-    assert peak < 200e6
+    assert memory.peak < 200e6
 
 
 @pytest.mark.parametrize("operands", ["w x", "x w"])

@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from ortlite.allocators import get_allocator
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, StatusCode
 from ortlite.sparse.everyday import to_dense, to_device, to_sparse
+from tests.support.memory import traced_memory
 from tests.support.tensors import assert_identical, every_dtype, random_array
 
 coo, csr, bsr = SparseTensor.from_coo, SparseTensor.from_csr, SparseTensor.from_bsr
@@ -126,11 +126,9 @@ def test_sizes_beyond_int32():
 
 def test_checking_ordered_rows_takes_little_memory():
     values, indices = np.ones(10**5, np.float32), np.tile(np.arange(100, dtype=np.int32), 1000)
-    tracemalloc.start()
-    csr(values, indices, np.arange(1001) * 100, (1000, 10**6))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 6 * len(values)
+    with traced_memory() as memory:
+        csr(values, indices, np.arange(1001) * 100, (1000, 10**6))
+    assert memory.peak < 6 * len(values)
 
 
 @every_dtype

@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,6 +5,7 @@ import scipy.sparse
 import ortlite
 from ortlite.codegen.team import Team
 from ortlite.runtime import region_binding
+from tests.support.memory import traced_memory
 from tests.support.models import parse_model
 from tests.support.twins import check_twin, kernels, whole_numbers
 
@@ -56,14 +55,10 @@ def test_the_limit_on_bindings_counts_all_that_a_slice_holds(large):
     )
     session = ortlite.InferenceSession(model)
     session.run(None, {"x": X[:1]})
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         for width in range(460, 500):  # a megabyte each
             session.run(None, {"x": X[:1, :width]})
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert kept < 12 << 20
+    assert memory.kept < 12 << 20
 
 
 def test_a_failed_rearrangement_describes_its_real_operand():
@@ -95,15 +90,11 @@ def test_explain_tells_of_operands_that_generated_kernels_cannot_take():
 
 def test_neither_an_empty_nor_a_bad_feed_leaves_a_copy_of_the_weight():
     session = ortlite.InferenceSession(LAYER)
-    tracemalloc.start()
-    try:
+    with traced_memory() as memory:
         assert session.run(None, {"x": X[:0]})[0].shape == (0, 500)
         with pytest.raises(ortlite.Error, match="MatMul"):
             session.run(None, {"x": X[:, :7]})
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert kept < WEIGHT.nbytes / 4
+    assert memory.kept < WEIGHT.nbytes / 4
 
 
 def test_a_long_run_stops_between_its_kernels(monkeypatch):

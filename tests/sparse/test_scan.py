@@ -1,5 +1,3 @@
-import tracemalloc
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +6,7 @@ import scipy.sparse
 from ortlite.sparse import scan, scan_kernels
 from ortlite.sparse.host import as_bsr, as_coo, as_csr
 from tests.support.guards import guarded
+from tests.support.memory import traced_memory
 from tests.support.tensors import assert_identical, every_dtype, random_array
 
 
@@ -84,8 +83,6 @@ def test_strided_unaligned_and_very_wide_matrices():
 def test_scratch_follows_the_non_zeros(convert, view):
     matrix = np.eye(2048, dtype=np.float32)[view]
     assert np.array_equal(convert(matrix).to_scipy().toarray(), matrix)
-    tracemalloc.start()
-    convert(matrix)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 1 << 20
+    with traced_memory() as memory:
+        convert(matrix)
+    assert memory.peak < 1 << 20
