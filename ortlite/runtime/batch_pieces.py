@@ -32,8 +32,7 @@ _RECOMPUTING = 16  # Computing a byte again costs as much as reading this many.
 
 def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads: int) -> int:
     """How many items make a piece; 0 if the batch is better left whole."""
-    fused = [node for node in cut.nodes if isinstance(node, FusedNode)]
-    names = [node.outputs[0] for node in fused]
+    names = [node.outputs[0] for node in cut.nodes if isinstance(node, FusedNode)]
     results = [(values[name], axis) for name in names if (axis := cut.axes[name]) is not None]
     if not results:
         return 0
