@@ -7,7 +7,6 @@ by calling `integer`, `floats` and `integers`.
 from __future__ import annotations
 
 import contextlib
-import platform
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -51,10 +50,11 @@ class Variable(Generic[V]):
 class Code:
     """One kernel, as it is being written."""
 
-    def __init__(self, name: str, target: Target) -> None:
+    def __init__(self, name: str, target: Target, triple: str) -> None:
         self.target = target
         self.lanes = target.lanes
         self.module = ir.Module(name)
+        self.module.triple = triple
         self.callees: list[Callee] = []
         self.argument_count = 0
         function = ir.Function(self.module, _KERNEL_TYPE, name)
@@ -185,10 +185,10 @@ class Code:
 
     def pause(self) -> None:
         """Tell the processor that this is a wait loop."""
-        machine = platform.machine().lower()
-        if machine in ("x86_64", "amd64"):
+        architecture = self.module.triple.partition("-")[0]
+        if architecture == "x86_64":
             intrinsic(self.builder, "x86.sse2.pause", VOID, [])
-        elif machine in ("aarch64", "arm64"):
+        elif architecture in ("aarch64", "arm64"):
             intrinsic(self.builder, "aarch64.hint", VOID, [I32(1)])
 
     def _begin_block(self) -> Any:

@@ -1,4 +1,7 @@
-"""Compiling kernels for this processor, each once."""
+"""Compiling kernels for this processor, and freeing them.
+
+A kernel lives while something holds it, or while it is among the latest that were asked for.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,24 @@ import functools
 import os
 import struct
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 from llvmlite import binding
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.target import Target, current_target, host_features
+from ortlite.codegen.target import Target, current_target, host_features, host_triple
 from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.status import Error, StatusCode
 
 P = ParamSpec("P")
 
-_VARIANTS_KEPT = 1024
+_RECENT_KERNELS = 256  # of about 45 KB each
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
-# LLVM's global context is not thread-safe, and a child must not inherit it half changed.
+# A target machine is not thread-safe, and a child must not inherit LLVM's state half changed.
 _llvm_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -30,6 +35,15 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_llvm_lock.release,
         after_in_child=_llvm_lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+_alive: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
+# The engines of dead kernels. A finalizer can run anywhere, so it must not wait for a lock: the
+# next compilation frees them.
+_retired: list[Any] = []
+
+
+class ExecutionForbiddenError(Error):
+    """The system does not let this process run code that it has generated."""
 
 
 class Kernel:
@@ -40,8 +54,12 @@ class Kernel:
         self.argument_count = code.argument_count
         self._callees = code.callees
         with _llvm_lock:
-            self._engine = _compile(str(code.finish()))
-            self.address: int = self._engine.get_function_address(self.name)
+            while _retired:
+                _retired.pop().close()
+            _check_execution()
+            engine = _load(_compile(str(code.finish())))
+            self.address: int = engine.get_function_address(self.name)
+        weakref.finalize(self, _retired.append, engine)
         self._entry = _ENTRY(self.address)
         self._words = struct.Struct(f"{self.argument_count}q")
 
@@ -57,30 +75,60 @@ class Kernel:
 def generated(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
     """Turn `write(code, *variant)` into `kernel_for(*variant)`, for a hashable variant."""
 
-    @functools.lru_cache(_VARIANTS_KEPT)
-    def build(target: Target, *args: Any, **kwargs: Any) -> Kernel:
-        code = Code(write.__name__, target)
-        write(code, *args, **kwargs)
-        return Kernel(code)
-
     def kernel_for(*args: P.args, **kwargs: P.kwargs) -> Kernel:
-        return build(current_target(), *args, **kwargs)  # type: ignore[arg-type]
+        return _kernel(write, current_target(), *args, **kwargs)  # type: ignore[arg-type]
 
     kernel_for.__doc__ = write.__doc__
     return kernel_for
 
 
-def _compile(text: str) -> Any:
-    machine = _host_machine()  # An engine owns its machine, so each needs a new one.
-    module = binding.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
+@functools.lru_cache(_RECENT_KERNELS)
+def _kernel(write: Callable[..., None], target: Target, /, *args: Any, **kwargs: Any) -> Kernel:
+    key = (write, target, args, tuple(kwargs.items()))
+    if (kernel := _alive.get(key)) is None:
+        code = Code(write.__name__, target, host_triple())
+        write(code, *args, **kwargs)
+        kernel = _alive[key] = Kernel(code)
+    return kernel
+
+
+def _check_execution() -> None:
+    """LLVM would load the code regardless. Asked each time: a process can harden itself later."""
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        raise ExecutionForbiddenError(
+            StatusCode.FAIL,
+            "ortlite generates its kernels, but this process may not make memory executable "
+            f"({os.strerror(error.errno or 0)}); allow that, as with systemd's "
+            "MemoryDenyWriteExecute=no or SELinux's execmem",
+        ) from error
+
+
+def _compile(text: str) -> bytes:
+    """An object file. In a context of its own, the module leaves nothing behind."""
+    machine, passes = _compiler()
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        with binding.create_pass_builder(machine, binding.PipelineTuningOptions()) as builder:
+            passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _compiler() -> tuple[Any, Any]:
+    machine, passes = _host_machine(), binding.create_new_module_pass_manager()
     # Kernels are vectorised and unrolled as written; all that they need is registers.
-    passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-    engine = binding.create_mcjit_compiler(module, machine)
+    return machine, passes
+
+
+def _load(object_file: bytes) -> Any:
+    """An engine owns its machine, which would grow by 750 KB if it did the compiling itself."""
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(object_file))
     engine.finalize_object()
     return engine
 
@@ -89,7 +137,6 @@ def _host_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = ",".join(("+" if on else "-") + name for name, on in host_features().items())
-    target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(
+    return binding.Target.from_triple(host_triple()).create_target_machine(
         cpu=binding.get_host_cpu_name(), features=features, opt=2, jit=True
     )

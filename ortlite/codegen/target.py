@@ -40,6 +40,14 @@ def host_features() -> dict[str, bool]:
         return {}
 
 
+@functools.cache
+def host_triple() -> str:
+    """LLVM's name for what this process runs as, which under emulation is not the machine."""
+    from llvmlite import binding
+
+    return str(binding.get_process_triple())
+
+
 def current_target() -> Target:
     if _override is not None:
         return _override

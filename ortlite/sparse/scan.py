@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from ortlite.codegen.jit import ExecutionForbiddenError
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import DTYPES, nonzero_mask
 from ortlite.framework.sparse_indices import block_grid, compress_rows, to_coordinates
@@ -41,10 +43,11 @@ def scan_flat(array: Array) -> tuple[Array, Array]:
 def scan_rows(matrix: Array) -> tuple[Array, Array, Array]:
     """The values, the column indices and the row pointer of the non-zeros."""
     if matrix.size >= _GENERATED_FROM and matrix.dtype in _SIGNIFICANT_BITS:
-        if _suits_kernel(matrix):
-            return _compress(matrix)
-        if _suits_kernel(matrix.T):
-            return _transpose(*_compress(matrix.T), columns=len(matrix))
+        with contextlib.suppress(ExecutionForbiddenError):
+            if _suits_kernel(matrix):
+                return _compress(matrix)
+            if _suits_kernel(matrix.T):
+                return _transpose(*_compress(matrix.T), columns=len(matrix))
     values, positions = scan_flat(matrix)
     return values, *compress_rows(positions, matrix.shape)
 

@@ -39,9 +39,13 @@ def _fast(name: str, exact: Elementwise) -> Elementwise:
     def approximate(x: Array) -> Array:
         if x.dtype != np.float32:
             return exact(x)
+        from ortlite.codegen.jit import ExecutionForbiddenError
         from ortlite.kernels.cpu.approximations import approximate
 
-        return approximate(name, x)
+        try:
+            return approximate(name, x)
+        except ExecutionForbiddenError:
+            return exact(x)
 
     return _real(approximate)
 
