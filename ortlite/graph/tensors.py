@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.sparse_indices import sort_positions
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_graph, not_implemented
 from ortlite.graph.fields import read_dtype, read_text
@@ -88,7 +88,7 @@ def _unpack(raw: Array, bits: int, count: int) -> Array:
 
 
 def read_sparse_tensor(proto: SparseTensorProto, payloads: Payloads, what: str) -> SparseTensor:
-    """The tensor in COO form, sorted. Of entries with one index, the last is kept."""
+    """The tensor in COO form, sorted."""
     shape = _read_shape(tuple(proto.dims), 1, what)
     values = read_tensor(proto.values, payloads, f"{what}, values")
     if values.ndim != 1:
@@ -100,16 +100,14 @@ def read_sparse_tensor(proto: SparseTensorProto, payloads: Payloads, what: str) 
     positions = _flat_positions(indices, len(values), shape, what)
 
     if not np.all(positions[1:] > positions[:-1]):
-        order = np.argsort(positions, kind="stable")
-        positions = positions[order]
-        is_last = np.append(positions[1:] != positions[:-1], True)
-        if not is_last.all():
-            entry = order[np.argmin(is_last)]
-            warnings.warn(
-                f"{what}: the index {indices[entry].tolist()} is repeated; the last value wins",
-                stacklevel=2,
+        positions, order = sort_positions(positions)
+        if (repeats := np.flatnonzero(positions[1:] == positions[:-1])).size:
+            first, second = order[repeats[0] : repeats[0] + 2]
+            raise invalid_graph(
+                f"{what}: entries {first} and {second} both have the index "
+                f"{indices[first].tolist()}, which ONNX forbids; add them up, or keep one"
             )
-        positions, values = positions[is_last], values[order[is_last]]
+        values = values[order]
     return from_linear_entries(positions, values, shape)
 
 

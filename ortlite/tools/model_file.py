@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
 from ortlite.framework.element_types import DTYPES
 from ortlite.framework.status import Error
 from ortlite.graph.builder import IR_WITH_DEFAULTS
 from ortlite.graph.file import Source, read_proto
-from ortlite.graph.tensors import read_tensor
+from ortlite.graph.tensors import read_sparse_tensor, read_tensor
 from ortlite.tools.atomic import atomic_write
 
 # Protobuf's limit is 2 GiB, of which the graph needs some.
@@ -38,6 +38,8 @@ def editing(source: Source) -> Iterator[ModelProto]:
                 tensor.raw_data = numpy_helper.from_array(array).raw_data
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
+        for name, sparse in _sparse_tensors(model):  # also those that an edit would pass on unread
+            read_sparse_tensor(sparse, payloads, f"sparse weight {name!r}")
         yield model
     except Error as error:
         if payloads.model_path is None:
@@ -97,16 +99,23 @@ def payload_bytes(tensor: TensorProto) -> int:
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    sparse = []
     for graph in graphs(model):
         yield from graph.initializer
-        sparse += list(graph.sparse_initializer)
     for node in nodes(model):
         for attribute in node.attribute:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
-    for tensor in sparse:
+    for _, tensor in _sparse_tensors(model):
         yield from (tensor.values, tensor.indices)
+
+
+def _sparse_tensors(model: ModelProto) -> Iterator[tuple[str, SparseTensorProto]]:
+    for graph in graphs(model):
+        yield from ((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
+    for node in nodes(model):
+        for attribute in node.attribute:
+            is_one = attribute.HasField("sparse_tensor")
+            for tensor in [attribute.sparse_tensor] if is_one else attribute.sparse_tensors:
+                yield next(iter(node.output), node.name), tensor
 
 
 def _write_external_data(model: ModelProto, path: Path) -> None:

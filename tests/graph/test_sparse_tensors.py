@@ -18,7 +18,6 @@ from tests.support.models import (
     node,
     parse_model,
     public_model,
-    run_ort,
     sparse_initializer,
     sparse_proto,
     sparse_type,
@@ -175,13 +174,20 @@ def test_memory_follows_the_entries(tmp_path):
     assert peak_kib * 1024 < 500e6
 
 
-def test_last_of_a_repeated_index_wins():
-    sparse = sparse_proto(np.float32([1, 2, 3, 4]), [[1, 1], [0, 2], [1, 1], [1, 1]], (2, 3))
-    with pytest.warns(UserWarning, match=r"'w': the index \[1, 1\] is repeated"):
-        dense = loaded(sparse)
-    assert_same(dense, np.float32([[0, 0, 2], [0, 4, 0]]))
-    nodes, zero = [node("Add", "x w")], np.zeros((2, 3), np.float32)
-    assert_same([dense], run_ort(make_model(nodes, {"x": zero}, ["y"], {"w": sparse}), {"x": zero}))
+@pytest.mark.parametrize("linear", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_repeated_index_is_an_error_that_names_both_entries(seed, linear):
+    random = np.random.default_rng(seed)
+    shape = tuple(random.integers(3, 6, random.integers(1, 4)).tolist())
+    positions = random.permutation(np.prod(shape))[: random.integers(2, np.prod(shape))]
+    first, second = sorted(random.choice(len(positions), 2, replace=False))
+    positions[second] = positions[first]
+    indices = positions if linear else np.stack(np.unravel_index(positions, shape), axis=1)
+    indices = indices.astype(random.choice(["int8", "int16", "int32", "int64"]))
+    with pytest.raises(ortlite.Error) as caught:
+        loaded(sparse_proto(np.ones(len(indices), np.float32), indices, shape))
+    index = indices[first].tolist()
+    assert f"'w': entries {first} and {second} both have the index {index}" in str(caught.value)
 
 
 @pytest.mark.parametrize(
