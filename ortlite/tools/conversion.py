@@ -27,6 +27,7 @@ from ortlite.tools.stored import (
     Encoded,
     StoredWeight,
     encode_sparse,
+    otherwise_read,
     product_weights,
     stored_bytes,
     stored_weights,
@@ -66,6 +67,7 @@ def sparsify(
         source: The path of an ONNX file, its bytes, or a ModelProto. It is not changed.
         destination: The file to write, atomically. It may be `source`.
         prune: First make this share of each MatMul, Gemm and convolution weight zero, by magnitude.
+            A weight that something else reads too, such as a tied embedding, is left whole.
         block: Prune whole blocks of this size, along the first two axes as they are stored.
         exclude: Names or shell patterns of weights, or of the products that use them, to leave be.
         narrow_indices: Use the narrowest type for indices, in place of int64.
@@ -76,16 +78,21 @@ def sparsify(
     path, report = check_destination(destination), progress or silent
     report("reading", 0)
     with editing(source) as model:
-        products = product_weights(model)
+        products, shared = product_weights(model), otherwise_read(model)
         weights = _without_excluded(stored_weights(model), products, exclude)
         ends = {info.name for graph in graphs(model) for info in graph.output}
-        changes, pruned = [], 0
+        changes, pruned, spared = [], 0, []
         for index, weight in enumerate(weights):
             report("converting", index / len(weights))
             value = before = weight.read()
-            if prune and weight.name in products and _is_prunable(value):
-                value = _pruned(value, prune, block, weight.name)
-                pruned += 1
+            # A function's names are its own, whatever the graph calls its weights.
+            is_weight = weight.name in products and weight.graph is not None
+            if prune and is_weight and _is_prunable(value):
+                if weight.name in shared:
+                    spared.append(weight.name)
+                else:
+                    value = _pruned(value, prune, block, weight.name)
+                    pruned += 1
             # ONNX Runtime would return a sparse initializer that is an output as a sparse tensor.
             may_be_sparse = weight.graph is not None and weight.name not in ends
             new: Encoded | None
@@ -96,7 +103,12 @@ def sparsify(
                 if isinstance(new, SparseTensorProto):
                     allow_sparse_initializers(model)
                 changes.append(_store(weight, value, new))
-    if prune:
+    for name in spared:
+        message = (
+            f"{name!r} is not pruned, since more than products read it, as in a tied embedding"
+        )
+        warnings.warn(message, stacklevel=2)
+    if pruned or (prune and not spared):
         done = f"pruned {pruned} weights; the model needs retraining to regain its accuracy"
         missed = "nothing was pruned: no MatMul, Gemm or Conv has a floating-point weight to prune"
         warnings.warn(done if pruned else missed, stacklevel=2)

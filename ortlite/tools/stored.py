@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,10 @@ Encoded = TensorProto | SparseTensorProto
 # The inputs that may be weights, and the operators through which a weight stays one.
 _WEIGHT_INPUTS = {"MatMul": (0, 1), "Gemm": (0, 1), "Conv": (1,), "ConvTranspose": (1,)}
 _TRANSPARENT = ("Transpose", "Identity", "Cast", "Reshape")
+_BLIND_TO_VALUES = ("Shape", "Size")
+
+# By value, the names of the products that take it as a weight, and None if anything else reads it.
+_Readers = defaultdict[str, set[str | None]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,29 +90,56 @@ def stored_weights(model: ModelProto) -> list[StoredWeight]:
 
 def product_weights(model: ModelProto) -> dict[str, set[str]]:
     """The values that reach a product as a weight would, and the names of those products."""
+    products = {
+        name: {reader for reader in readers if reader is not None}
+        for name, readers in _readers(model).items()
+    }
+    return {name: readers for name, readers in products.items() if readers}
+
+
+def otherwise_read(model: ModelProto) -> set[str]:
+    """The values whose elements reach an output or a node that is no product, such as a Gather."""
+    return {name for name, readers in _readers(model).items() if None in readers}
+
+
+def _readers(model: ModelProto) -> _Readers:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    bodies: dict[object, dict[str, set[str]]] = {}
+    bodies: dict[object, _Readers] = {}
 
-    def trace(nodes: Sequence[NodeProto], readers: defaultdict[str, set[str]]) -> None:
-        for node in reversed(nodes):
-            inputs = dict(enumerate(node.input))
-            if function := functions.get(key := (node.domain, node.op_type, node.overload)):
-                if key not in bodies:
-                    bodies[key] = inner = defaultdict[str, set[str]](set)
-                    trace(function.node, inner)
-                reached = [i for i, name in enumerate(function.input) if name in bodies[key]]
-            else:
-                reached = list(_WEIGHT_INPUTS.get(node.op_type, ()))
-            for index in inputs.keys() & reached:
-                readers[inputs[index]].add(node.name)
-            if node.op_type in _TRANSPARENT and inputs:
-                for name in readers.keys() & node.output:
-                    readers[inputs[0]] |= readers[name]
+    def roles(node: NodeProto, index: int) -> set[str | None]:
+        if function := functions.get(key := (node.domain, node.op_type, node.overload)):
+            if key not in bodies:
+                bodies[key] = _Readers(set)  # in case it calls itself
+                bodies[key] = trace(function.node, function.output)
+            inner = bodies[key][function.input[index]] if index < len(function.input) else ()
+            return {None if reader is None else node.name for reader in inner}
+        if node.op_type in _BLIND_TO_VALUES:
+            return set()
+        return {node.name if index in _WEIGHT_INPUTS.get(node.op_type, ()) else None}
+
+    def trace(level: Iterable[NodeProto], outputs: Iterable[str]) -> _Readers:
+        readers = _Readers(set, {name: {None} for name in outputs})
+        made_from = defaultdict[str, set[str]](set)
+        pending = list(level)
+        for node in pending:
+            for index, name in enumerate(node.input):
+                if index == 0 and node.op_type in _TRANSPARENT and node.output:
+                    made_from[node.output[0]].add(name)
+                else:
+                    readers[name] |= roles(node, index)
             for graph in subgraphs(node):
-                trace(graph.node, readers)
+                pending += graph.node
+                for info in graph.output:
+                    readers[info.name].add(None)
+        changed = list(readers)  # A file's nodes may be in any order.
+        while changed:
+            for source in made_from.get(name := changed.pop(), ()):
+                if not readers[name] <= readers[source]:
+                    readers[source] |= readers[name]
+                    changed.append(source)
+        return readers
 
-    trace(model.graph.node, found := defaultdict[str, set[str]](set))
-    return dict(found)
+    return trace(model.graph.node, [info.name for info in model.graph.output])
 
 
 def encode_sparse(positions: Array, values: Array, shape: Sequence[int]) -> SparseTensorProto:
