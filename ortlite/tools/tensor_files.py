@@ -1,11 +1,10 @@
 """Inputs from files, and outputs to one. Nothing here unpickles."""
 
-import io
 import json
-import re
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,9 @@ from ortlite.graph.tensors import read_sparse_tensor, read_tensor
 from ortlite.sparse.host import as_coo, with_values
 from ortlite.tools.atomic import atomic_write
 from ortlite.tools.attachment import cast_values
+from ortlite.tools.matrix_market import read_matrix_market
 
 _SCIPY_KEYS = {"format", "shape", "data"}
-_INTEGER = r"[-+]?\d+"
-_REAL = r"[-+]?(?:(?:\d++\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
 
 # What the readers of these formats raise for a damaged file.
 _DAMAGE = (
@@ -128,39 +126,22 @@ def _parse_dense(data: bytes) -> TensorProto | None:
     return tensor if tensor.data_type else None
 
 
-def _read_matrix_market(path: Path) -> Array | SparseTensor:
-    import scipy.io
-
-    # scipy's reader takes "4,5" for 4. It crashes on a NUL, on an unfinished last line, and on
-    # some sizes.
-    text = path.read_text("utf-8-sig", "replace") + "\n"
-    banner = text[: text.index("\n")].lower()
-    if not banner.startswith("%%matrixmarket"):
-        raise ValueError("its first line must start with %%MatrixMarket")
-    number = _INTEGER if "integer" in banner else _REAL
-    if bad := re.search(rf"(?aim)^(?!%)(?:[ \t]|(?:{number})(?!\S))*+(\S+)", text):
-        line = text.count("\n", 0, bad.start()) + 1
-        kind = "an integer" if number is _INTEGER else "a number such as -1.5e3"
-        raise ValueError(f"line {line} has {bad[1][:40]!r}, which is not {kind}")
-    data = text.encode()
-    rows, columns, _, layout, _, symmetry = scipy.io.mminfo(io.BytesIO(data))
-    if symmetry != "general" and rows != columns:
-        raise ValueError(f"it is {symmetry}, but {rows} by {columns} is not square")
-    if layout == "array" and rows == 0:
-        return np.zeros((0, columns))
-    matrix = scipy.io.mmread(io.BytesIO(data))
-    return matrix if isinstance(matrix, np.ndarray) else SparseTensor.from_scipy(matrix)
-
-
 def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"it has the key {key!r} twice")
+    return dict(pairs)
 
 
 _READERS = {
     ".npy": _read_numpy,
     ".npz": _read_numpy,
     ".pb": _read_protobuf,
-    ".mtx": _read_matrix_market,
+    ".mtx": read_matrix_market,
     ".json": _read_json,
 }
 

@@ -85,6 +85,46 @@ def test_a_malformed_number_in_matrix_market_is_not_cut_short(cli, field, value)
     assert f"line 4 has {value!r}" in run_matrix_market(cli, field, f"1 2 {value}\n").error
 
 
+@pytest.mark.parametrize(
+    ("field", "line"),
+    [("real", "1 1 3 4"), ("real", "1 2"), ("integer", "1 1 3 4"), ("pattern", "1 1 3")],
+)
+def test_a_matrix_market_line_with_a_number_too_many_or_too_few(cli, field, line):
+    assert f"line 4 is {line!r}" in run_matrix_market(cli, field, line).error
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_matrix_market_with_remarks_and_stray_numbers_anywhere(cli, seed):
+    random = np.random.default_rng(seed)
+    scipy.io.mmwrite("x.mtx", scipy.sparse.coo_array(X) if seed % 2 else X)
+    banner, *lines = Path("x.mtx").read_text().splitlines()
+    for remark in ("  % indented", "\t%", "", " \t", "%% 1 2 3"):
+        lines.insert(random.integers(len(lines) + 1) if seed > 1 else 0, remark)
+    lines = ["", f" {banner.upper()}", *(f" {line} % so" for line in lines)]
+    Path("x.mtx").write_text("\n".join(lines))
+    assert cli("run model.onnx --input x.mtx --output y.npz").err == ""
+    assert_perceptron_result(np.load("y.npz")["y"], X)
+    index = random.choice([i for i, line in enumerate(lines) if line[1:2].isdigit()])
+    lines[index] = lines[index].replace("%", "4 %")
+    Path("x.mtx").write_text("\n".join(lines))
+    assert f"line {index + 1} is" in cli("run model.onnx --input x.mtx").error
+
+
+def test_a_symmetric_matrix_is_never_doubled(cli):
+    onnx.save(make_model([node("Neg", "x")], {"x": (np.float32, [2, 2])}), "neg.onnx")
+    banner = "%%MatrixMarket matrix coordinate real symmetric\n"
+    Path("x.mtx").write_text(f"{banner}2 2 2\n1 1 +5\n2 1 3e+0")
+    (output,) = cli("run neg.onnx --input x.mtx --json").json["outputs"]
+    assert output["first_values"] == [-5, -3, -3, 0]
+    Path("x.mtx").write_text(f"{banner}2 2 3\n1 1 5\n2 1 3\n1 2 3")
+    assert "lists both 1 2 and 2 1" in cli("run neg.onnx --input x.mtx").error
+
+
+def test_json_that_names_an_input_twice(cli):
+    Path("x.json").write_text('{"x": [[1]], "x": [[2]]}')
+    assert "the key 'x' twice" in cli("run model.onnx --input x.json").error
+
+
 def test_matrix_market_sizes_that_scipy_cannot_take(cli):
     Path("x.mtx").write_text("%%MatrixMarket matrix array real general\n0 64\n")
     assert cli("run model.onnx --input x.mtx --json").json["outputs"][0]["shape"] == [0, 10]
