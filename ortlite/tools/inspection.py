@@ -1,4 +1,4 @@
-"""What becomes of each of a model's weights in a session."""
+"""What becomes of each of a model's weights in a session, and which operators it cannot run."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.ir import Constant, Graph
 from ortlite.graph.load import load_model
+from ortlite.kernels.dispatch import prepare
+from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.runtime.explain import ExplainRow
 from ortlite.sparse.host import count_nonzeros
 
@@ -33,6 +36,10 @@ class WeightReport:
         return self.value.size * self.value.dtype.itemsize
 
     @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(step.name for step in self.steps))
+
+    @property
     def operator(self) -> str:
         return "+".join(dict.fromkeys(step.op_type for step in self.steps))
 
@@ -45,6 +52,34 @@ class WeightReport:
         if not self.steps:
             return "no step reads it: it is unused, or was folded away"
         return "; ".join(dict.fromkeys(step.reason for step in self.steps if step.reason))
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """The nodes of one operator that are refused for one reason."""
+
+    operator: str
+    opset: int
+    reason: str
+    nodes: list[str]
+
+
+def unsupported_operators(model: str | os.PathLike[str]) -> list[Unsupported]:
+    """All that an output needs and that has no kernel. A session stops at the first."""
+    found: defaultdict[tuple[str, int, str], list[str]] = defaultdict(list)
+    for graph in _levels(load_model(model).graph):
+        remove_dead_code(graph)
+        for node in graph.nodes:
+            if not node.domain and any(node.subgraphs()):  # control flow needs no kernel
+                continue
+            try:
+                prepare(node)
+            except Error as error:
+                if error.status.code is StatusCode.NOT_IMPLEMENTED:
+                    operator = f"{node.domain or 'ai.onnx'}.{node.op_type}"
+                    reason = str(error).removeprefix(f"{node}: ")
+                    found[operator, node.version, reason].append(node.name)
+    return [Unsupported(*key, nodes) for key, nodes in found.items()]
 
 
 def report_weights(model: str | os.PathLike[str], rows: Sequence[ExplainRow]) -> list[WeightReport]:

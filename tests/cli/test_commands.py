@@ -1,6 +1,8 @@
 import importlib.util
+import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,9 @@ import onnx
 import pytest
 import scipy.sparse
 
+from ortlite.cli.main import main
 from ortlite.tools.plot import pattern
-from tests.support.models import make_model, node, prune
+from tests.support.models import make_graph, make_model, node, prune
 
 DOCS = Path(__file__).resolve().parents[2] / "docs" / "cli.md"
 COMMANDS = ["demo", "inspect", "run", "bench", "sparsify", "densify"]
@@ -83,6 +86,53 @@ def test_inspect_gives_kernels_and_the_reason_for_a_dense_one(cli):
     assert re.search(r"head\.weight +96x10 +0\.0% +MatMul +dense \[1\]", table)
     assert f"[1] {head['reason']}" in table
     assert "1 of 2 weights on sparse kernels" in table
+
+
+def test_inspect_names_nodes(cli):
+    hidden, _ = cli("inspect model.onnx --json").json["weights"]
+    assert hidden["nodes"] == ["hidden"]
+    assert re.search(r"hidden\.weight .* hidden\n", cli("inspect model.onnx").out)
+
+
+@pytest.mark.parametrize("name", ["dense.onnx", "-it's $(my) model.onnx"])
+def test_inspect_ends_with_a_command_that_works(cli, capsys, name):
+    def advice(model):
+        assert main(["inspect", f"./{model}"]) == 0
+        return shlex.split(capsys.readouterr().out.splitlines()[-1])
+
+    weights = {"w": np.random.default_rng(0).standard_normal((64, 40), np.float32)}
+    onnx.save(
+        make_model([node("MatMul", "x w")], {"x": (np.float32, [2, 64])}, ["y"], weights), name
+    )
+    program, *sparsify = advice(name)
+    assert (program, sparsify[0]) == ("ortlite", "sparsify")
+    assert main(sparsify) == 0
+    trial = sparsify[2]
+    assert advice(trial) == ["ortlite", "bench", trial]
+    assert not Path(advice(name)[3]).exists()
+
+
+def test_inspect_lists_every_unsupported_operator(cli):
+    branch = make_graph([node("Deep", "x", "d", name="inner", domain="shop")], outputs=["d"])
+    nodes = [
+        node("Odd", "x", "a", name="first", domain="shop"),
+        node("Odd", "a", "b", name="second", domain="shop"),
+        node("Rare", "b", "y", name="third", domain="lab"),
+        node("Unneeded", "x", "spare", domain="lab"),
+        node("If", "c", "z", then_branch=branch, else_branch=make_graph([], outputs=["x"])),
+    ]
+    inputs = {"x": (np.float32, [2]), "c": (bool, [])}
+    onnx.save(make_model(nodes, inputs, ["y", "z"]), "odd.onnx")
+    outcome = cli("inspect odd.onnx --json")
+    assert outcome.status == 1
+    assert {each["operator"]: each["nodes"] for each in json.loads(outcome.out)["unsupported"]} == {
+        "shop.Odd": ["first", "second"],
+        "lab.Rare": ["third"],
+        "shop.Deep": ["inner"],
+    }
+    outcome = cli("inspect odd.onnx")
+    assert re.search(r"shop\.Odd +first \+1", outcome.out)
+    assert "3 operators: shop.Odd, lab.Rare, shop.Deep" in outcome.err
 
 
 def test_inspect_follows_a_weight_through_folding_and_prints_names_as_text(cli):
