@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ortlite.compat import errors
 from ortlite.compat.device import named_device
 from ortlite.compat.errors import RuntimeException, named_errors
 from ortlite.compat.value import ElementType, OrtValue, as_dtype, unwrap, wrap_sparse
+from ortlite.devices.discovery import DRIVERS, get_driver
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import check_type
@@ -28,6 +29,7 @@ class IOBinding:
     def __init__(self, session: InferenceSession) -> None:
         inputs = session.get_inputs() + session.get_overridable_initializers()
         self._input_names = [each.name for each in inputs]
+        self._session = session
         self._feeds: dict[str, Any] = {}
         self._targets: dict[str, Device | OrtValue] = {}
         self._results: dict[str, OrtValue] = {}
@@ -67,24 +69,28 @@ class IOBinding:
         """Have the output made on a device; with `buffer_ptr`, written at that CPU address."""
         device = named_device(device_type, device_id)
         if buffer_ptr is None:
-            self._targets[name] = device
+            self._bind(name, device)
         elif element_type is None or shape is None:
             raise errors.InvalidArgument(f"a buffer for {name!r} needs its element_type and shape")
         else:
-            self._targets[name] = _at_address(name, device, element_type, shape, buffer_ptr)
+            self._bind(name, _at_address(name, device, element_type, shape, buffer_ptr))
 
     @named_errors
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Have the output written into `ortvalue`, which must have its type and shape."""
         check_type(ortvalue, OrtValue, f"the buffer for {name!r}")
-        self._targets[name] = ortvalue
+        self._bind(name, ortvalue)
 
     def get_outputs(self) -> list[OrtValue]:
-        """The results of the last run, in the order in which they were bound."""
-        return [self._results[name] for name in self._targets if name in self._results]
+        """In the order of binding, each output's buffer or result; empty while it has neither."""
+        return [self._results.get(name, OrtValue(None)) for name in self._targets]
 
     @named_errors
     def copy_outputs_to_cpu(self) -> list[Any]:
+        if waiting := [name for name in self._targets if name not in self._results]:
+            raise RuntimeException(
+                f"output {waiting[0]!r} has no value yet; call run_with_iobinding() first"
+            )
         return [
             value.numpy().copy() if value.is_tensor() else wrap_sparse(_moved(unwrap(value), CPU))
             for value in self.get_outputs()
@@ -97,11 +103,22 @@ class IOBinding:
         self._targets.clear()
         self._results.clear()
 
+    @named_errors
     def synchronize_inputs(self) -> None:
-        """Nothing to wait for: ortlite's copies are complete when they return."""
+        """Wait for the session's device, and those of the inputs, to finish their work."""
+        _synchronize(self._session, self._feeds.values())
 
+    @named_errors
     def synchronize_outputs(self) -> None:
-        """Nothing to wait for: a result is complete before it can be read."""
+        """Wait for the session's device, and those of the outputs, to finish their work."""
+        _synchronize(self._session, map(unwrap, self._results.values()))
+
+    def _bind(self, name: str, target: Device | OrtValue) -> None:
+        self._targets[name] = target
+        if isinstance(target, OrtValue):
+            self._results[name] = target
+        else:
+            self._results.pop(name, None)
 
     def _output_device(self) -> Device | None:
         """The device that some output is wanted on, if any is."""
@@ -120,9 +137,15 @@ class IOBinding:
         for name, target in self._targets.items():
             if isinstance(target, OrtValue):
                 target.update_inplace(values[name])
-                self._results[name] = target
             else:
                 self._results[name] = OrtValue(_moved(unwrap(values[name]), target))
+
+
+def _synchronize(session: InferenceSession, values: Iterable[Any]) -> None:
+    devices = {value.device for value in values if isinstance(value, Tensor | SparseTensor)}
+    for device in {session._executor.device, *devices}:
+        if device.kind in DRIVERS:
+            get_driver(device).synchronize()
 
 
 def _moved(value: Any, device: Device) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import numbers
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 from ortlite.compat import errors
@@ -90,10 +91,24 @@ def fixed_dimensions(options: core.SessionOptions) -> dict[str, int]:
     return options._dimensions if isinstance(options, SessionOptions) else {}
 
 
+def data_folder(options: core.SessionOptions) -> Path | None:
+    """Where external data is, if not beside the model."""
+    folder = _entries(options).get("session.model_external_initializers_file_folder_path")
+    return Path(folder) if folder else None
+
+
+def forbids_cpu(options: core.SessionOptions) -> bool:
+    return _entries(options).get("session.disable_cpu_ep_fallback") == "1"
+
+
 def asks_to_shrink(options: core.RunOptions | None) -> bool:
     """Whether the run is to end by giving its memory back."""
     key = "memory.enable_memory_arena_shrinkage"
     return isinstance(options, RunOptions) and bool(options._entries.get(key))
+
+
+def _entries(options: core.SessionOptions) -> dict[str, str]:
+    return options._entries if isinstance(options, SessionOptions) else {}
 
 
 def _entry(entries: dict[str, str], key: str) -> str:

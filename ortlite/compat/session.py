@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ortlite.compat import errors
 from ortlite.compat.binding import IOBinding
 from ortlite.compat.errors import named_errors
-from ortlite.compat.options import SessionOptions, asks_to_shrink, fixed_dimensions
+from ortlite.compat.options import (
+    SessionOptions,
+    asks_to_shrink,
+    data_folder,
+    fixed_dimensions,
+    forbids_cpu,
+)
 from ortlite.compat.value import OrtValue, unwrap, wrap_sparse
 from ortlite.framework.device import Device
 from ortlite.framework.status import Error, check_type
@@ -21,7 +29,8 @@ from ortlite.graph.ir import Model
 from ortlite.graph.load import load_model
 from ortlite.runtime import options as core_options
 from ortlite.runtime import session as core
-from ortlite.runtime.device_providers import Provider
+from ortlite.runtime.device_providers import CPU_PROVIDER, Provider
+from ortlite.runtime.executor import Executor, listed
 from ortlite.runtime.options import RunOptions
 
 
@@ -58,6 +67,10 @@ class InferenceSession(core.InferenceSession):
             options = copy.copy(options)
             options.intra_op_num_threads = 0
         super().__init__(path_or_bytes, options, _paired(providers, provider_options))
+        # Private in ONNX Runtime too, but Optimum reads it.
+        self._model_path = (
+            os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
         if isinstance(options, SessionOptions) and options.optimized_model_filepath:
             warnings.warn("ortlite writes no file at optimized_model_filepath", stacklevel=3)
 
@@ -114,6 +127,7 @@ class InferenceSession(core.InferenceSession):
         device = iobinding._output_device()
         results = self._run(list(iobinding._targets), iobinding._feeds, run_options, device)
         iobinding._deliver(results)
+        iobinding.synchronize_outputs()
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._metadata
@@ -144,8 +158,9 @@ class InferenceSession(core.InferenceSession):
     def enable_fallback(self) -> None:
         """No effect: a run that fails is never tried again on another provider."""
 
-    def _read_model(self, source: Source) -> Model:
-        model = load_model(source, fixed_dimensions(self._options))
+    def _read_model(self, source: Source, folder: Path | None) -> Model:
+        options = self._options
+        model = load_model(source, fixed_dimensions(options), folder or data_folder(options))
         self._metadata = ModelMetadata(
             model.producer_name,
             model.graph.name,
@@ -156,6 +171,21 @@ class InferenceSession(core.InferenceSession):
             model.metadata,
         )
         return model
+
+    def _check_plan(self, executor: Executor, providers: Sequence[Provider] | None) -> None:
+        if not forbids_cpu(self._options):
+            return
+        if CPU_PROVIDER in (each if isinstance(each, str) else each[0] for each in providers or ()):
+            raise errors.InvalidArgument(
+                f"session.disable_cpu_ep_fallback is set, but the providers include "
+                f"{CPU_PROVIDER}; leave out one or the other"
+            )
+        rows = executor.program.explain()
+        if on_cpu := [row.name for row in rows if Device.parse(row.device).is_host]:
+            raise errors.Fail(
+                "session.disable_cpu_ep_fallback is set, but these nodes would run on the CPU: "
+                + listed(on_cpu)
+            )
 
     def _run(
         self,

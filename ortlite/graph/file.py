@@ -14,6 +14,7 @@ from onnx import ModelProto
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.limits import MAX_NESTING
 from ortlite.graph.payloads import Payloads
+from ortlite.graph.stamps import stamp_of
 from ortlite.graph.wire import detach_payloads, promised_size
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
@@ -42,8 +43,11 @@ def read_proto(source: Source, *, detach: bool = False) -> tuple[ModelProto, Pay
         if not stat.S_ISREG(path.stat().st_mode):
             kind = "a folder" if path.is_dir() else "not an ordinary file"
             raise Error(StatusCode.NO_SUCH_FILE, f"{path} is {kind}; pass the .onnx file's path")
+        stamp = stamp_of(path)
         with path.open("rb") as stream:
-            return _parse(stream, path, detach)
+            model, payloads = _parse(stream, path, detach)
+        payloads.stamps[path.absolute()] = stamp
+        return model, payloads
     except FileNotFoundError:
         raise Error(StatusCode.NO_SUCH_FILE, f"{path}: no such file") from None
     except OSError as error:

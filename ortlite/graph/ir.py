@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.graph.stamps import Stamp
 
 if TYPE_CHECKING:
     from ortlite.framework.sparse_tensor import SparseTensor
@@ -140,3 +142,5 @@ class Model:
     graph_description: str = ""
     version: int = 0
     metadata: dict[str, str] = field(default_factory=dict)
+    data_folder: Path | None = None  # where external data was looked for
+    stamps: dict[Path, Stamp] = field(default_factory=dict)  # of each file that was read

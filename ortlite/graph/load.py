@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from onnx import ModelProto
 
@@ -16,15 +17,19 @@ from ortlite.graph.ir import Graph, Model, ValueType
 from ortlite.graph.payloads import Payloads
 
 
-def load_model(source: Source, dimensions: Mapping[str, int] | None = None) -> Model:
+def load_model(
+    source: Source, dimensions: Mapping[str, int] | None = None, data_folder: Path | None = None
+) -> Model:
     """Loads and validates a model. `dimensions` fixes the sizes of named dimensions.
+
+    External data is read from `data_folder`, or else from the folder of the model's file.
 
     Constant nodes have become constants, functions are inlined, and nodes are sorted. Names are
     unique across nested graphs. Nothing in the result refers to `source`, which is not changed.
     """
     proto, payloads = read_proto(source, detach=True)
     try:
-        return _read_model(proto, payloads, dimensions or {})
+        return _read_model(proto, replace(payloads, chosen_folder=data_folder), dimensions or {})
     except Error as error:
         if payloads.model_path is None:
             raise
@@ -50,6 +55,8 @@ def _read_model(proto: ModelProto, payloads: Payloads, dimensions: Mapping[str, 
         graph_description=read_remark(proto.graph.doc_string),
         version=proto.model_version,
         metadata={read_remark(item.key): read_remark(item.value) for item in proto.metadata_props},
+        data_folder=payloads.folder and payloads.folder.absolute(),
+        stamps=payloads.stamps,
     )
 
 

@@ -11,15 +11,26 @@ from onnx import TensorProto
 
 from ortlite.framework.arrays import Array
 from ortlite.framework.status import Error, StatusCode, invalid_argument, invalid_graph
+from ortlite.graph.stamps import Stamp, stamp_of
 from ortlite.graph.wire import read_bytes
 
 
 @dataclass(frozen=True)
 class Payloads:
-    """The raw data of one model. `model_path` is None for a model that came from memory."""
+    """The raw data of one model. `model_path` is None for a model that came from memory.
+
+    `stamps` gains each file, as it was just before it was first read.
+    """
 
     model_path: Path | None = None
     detached: dict[bytes, Array] = field(default_factory=dict)
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
+    chosen_folder: Path | None = None
+
+    @property
+    def folder(self) -> Path | None:
+        """What external locations are relative to."""
+        return self.chosen_folder or (self.model_path and self.model_path.parent)
 
     def read(self, tensor: TensorProto, size: int, what: str) -> Array | None:
         """The tensor's bytes, or None if it uses typed fields. `size` is what its shape needs."""
@@ -41,17 +52,18 @@ class Payloads:
         length = _count(entries.get("length") or "0", f"{what} has the length")
         if length not in (0, size):
             raise invalid_graph(f"{what} has the length {length}, but the shape needs {size} bytes")
-        if self.model_path is None:
+        if (folder := self.folder) is None:
             raise invalid_argument(
                 f"{what} cannot be found for a model given in memory; pass the model's path"
             )
         try:
-            path = _confine(self.model_path.parent, location, what)
+            path = _confine(folder, location, self.model_path, what)
             if not path.is_file():
                 raise Error(
-                    StatusCode.NO_SUCH_FILE,
-                    f"{what} is missing; copy it to {str(self.model_path.parent)!r}",
+                    StatusCode.NO_SUCH_FILE, f"{what} is missing; copy it to {str(folder)!r}"
                 )
+            if (named := folder.absolute() / os.path.normpath(location)) not in self.stamps:
+                self.stamps[named] = stamp_of(path)
             with path.open("rb") as stream:
                 if offset + size > os.fstat(stream.fileno()).st_size:
                     raise EOFError
@@ -72,7 +84,7 @@ def _count(text: str | bytes, what: str) -> int:
     return int(text)
 
 
-def _confine(folder: Path, location: str, what: str) -> Path:
+def _confine(folder: Path, location: str, model_path: Path | None, what: str) -> Path:
     """The real path of `location`, which a model must not be able to aim at any other file."""
     relative = Path(os.path.normpath(location))
     if not relative.anchor and ".." not in relative.parts:
@@ -80,6 +92,11 @@ def _confine(folder: Path, location: str, what: str) -> Path:
         real_folder = Path(os.path.realpath(folder))
         if any(map(path.is_relative_to, [real_folder, *_blob_folders(real_folder)])):
             return path
+        if model_path is not None:
+            # A model that is itself a link may reach what lies beside it where it really is.
+            home = Path(os.path.realpath(model_path)).parent
+            if path.parent == home or path == home / relative:
+                return path
     raise invalid_graph(
         f"{what} lies outside the model's folder {str(folder)!r}; "
         "put the file itself, not a link, in that folder, and name it by a relative path"

@@ -23,6 +23,8 @@ from ortlite.runtime.process import return_freed_memory
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.program import read_only
 from ortlite.runtime.results import placed, result
+from ortlite.runtime.scalars import add_axes, extra_axes
+from ortlite.runtime.signature import output_type
 from ortlite.runtime.step import RunContext, Values
 
 _PLAIN_RUN = RunContext()
@@ -39,7 +41,11 @@ class Executor:
     def __init__(self, graph: Graph, settings: Settings, profiler: Profiler | None) -> None:
         self.profiler = profiler
         self.input_types = {name: graph.type_of(name) for name in graph.inputs}
-        self.output_types = dict(zip(graph.outputs, graph.output_types, strict=True))
+        self.output_types = {
+            name: output_type(declared, graph.type_of(name))
+            for name, declared in zip(graph.outputs, graph.output_types, strict=True)
+        }
+        self._extra_axes = extra_axes(graph)
         self.output_names = tuple(graph.outputs)
         self.device = Device.parse(settings.device)
         self._team = Team(settings.threads)
@@ -70,6 +76,8 @@ class Executor:
         try:
             values = self._read(feeds)
             self._with_team.copy().run(self.program.run, values, outputs, context)
+            if self._extra_axes:
+                add_axes(values, feeds, self._extra_axes)
             taken: set[int] = set()
             types = self.output_types
             results = [result(name, values[name], types[name], taken) for name in outputs]
@@ -94,7 +102,7 @@ class Executor:
         for name in requested:
             if not isinstance(name, str) or name not in self.output_types:
                 raise invalid_argument(
-                    f"the model has no output {name!r}; it has {_listed(self.output_types)}"
+                    f"the model has no output {name!r}; it has {listed(self.output_types)}"
                 )
         return requested or self.output_names
 
@@ -121,11 +129,11 @@ class Executor:
         if missing:
             raise MissingInputError(
                 StatusCode.INVALID_ARGUMENT,
-                f"the feeds lack the model's input {_listed(missing)}; they have {_listed(feeds)}",
+                f"the feeds lack the model's input {listed(missing)}; they have {listed(feeds)}",
             )
         if unknown := [name for name in feeds if name not in self.input_types]:
             raise invalid_argument(
-                f"the model has no input {_listed(unknown)}; it takes {_listed(self.input_types)}"
+                f"the model has no input {listed(unknown)}; it takes {listed(self.input_types)}"
             )
 
 
@@ -150,7 +158,7 @@ def _left_on(device: str | Device | None, outputs: tuple[str, ...]) -> frozenset
     return frozenset(name for name in outputs if outputs.count(name) == 1)
 
 
-def _listed(names: Iterable[object]) -> str:
+def listed(names: Iterable[object]) -> str:
     shown = [repr(name) for name in names]
     if len(shown) > _MAX_NAMES_SHOWN:
         shown[_MAX_NAMES_SHOWN:] = [f"and {len(shown) - _MAX_NAMES_SHOWN} more"]

@@ -76,6 +76,8 @@ class _TensorReader:
             feed = self._convert(feed)
             self._check_type(feed)
         if feed.shape != self._accepted_shape:
+            if self._shape == () and feed.shape == (1,) and not isinstance(feed, SparseTensor):
+                feed = feed.reshape(())  # see scalars.py
             self._check_shape(feed.shape)
             self._accepted_shape = feed.shape
         value: Array | SparseTensor | Tensor = read_only(feed)

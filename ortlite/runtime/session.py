@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ortlite.framework.device import CPU, Device
@@ -25,14 +26,15 @@ from ortlite.runtime.options import (
 from ortlite.runtime.process import available_cores, return_freed_memory
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.signature import NodeArg, node_arg
-from ortlite.runtime.source import lasting
+from ortlite.runtime.source import KeptModel, read_and_keep
 
 
 class InferenceSession:
     """A model, ready to run from any number of threads.
 
     A session pickles as its model and options. For that, one made from bytes or a ModelProto keeps
-    them in memory; one made from a path reads the file again.
+    them in memory; one made from a path reads the file again, and fails if that or its
+    external data has changed.
 
     Args:
         model: The path of an ONNX file, its bytes, or a ModelProto.
@@ -52,7 +54,6 @@ class InferenceSession:
         check_options(options)
         self._options = copy.deepcopy(options)
         self._load(model, providers)
-        self._source = lasting(model)
 
     def run(
         self,
@@ -115,10 +116,13 @@ class InferenceSession:
         vars(self).update(state)
         self._load(self._source, self._wanted_providers)
 
-    def _read_model(self, source: Source) -> Model:
-        return load_model(source)
+    def _read_model(self, source: Source, folder: Path | None) -> Model:
+        return load_model(source, data_folder=folder)
 
-    def _load(self, source: Source, providers: Sequence[Provider] | None) -> None:
+    def _check_plan(self, executor: Executor, providers: Sequence[Provider] | None) -> None:
+        """A subclass may refuse a plan, before it replaces the one in use."""
+
+    def _load(self, source: Source | KeptModel, providers: Sequence[Provider] | None) -> None:
         in_use, device = resolve_providers(providers)
         options = self._options
         profiler = Profiler() if options.enable_profiling else None
@@ -130,9 +134,13 @@ class InferenceSession:
             device=str(device or CPU),
         )
         try:
-            self._executor = Executor(self._read_model(source).graph, settings, profiler)
+            model, kept = read_and_keep(source, self._read_model)
+            executor = Executor(model.graph, settings, profiler)
+            del model  # so that its memory is returned below
         except MemoryError as error:
             raise Error(StatusCode.OUT_OF_MEMORY, f"loading ran out of memory: {error}") from None
+        self._check_plan(executor, providers)
+        self._executor, self._source = executor, kept
         self._providers, self._wanted_providers = in_use, copy.deepcopy(providers)
         return_freed_memory()
         if profiler is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,22 @@ class NodeArg:
 def node_arg(name: str, declared: ValueType) -> NodeArg:
     shaped = declared.element if declared.kind == "optional" and declared.element else declared
     return NodeArg(name, type_name(declared), list(shaped.shape or ()))
+
+
+def output_type(declared: ValueType, inferred: ValueType) -> ValueType:
+    """What ONNX Runtime reports: all that the two shapes say, or if they clash, what they share."""
+    if declared.shape is None or inferred.shape is None:
+        return declared
+    if len(declared.shape) != len(inferred.shape):
+        return replace(declared, shape=None)
+    shape = list(declared.shape)
+    for axis, size in enumerate(inferred.shape):
+        if shape[axis] is None or (isinstance(size, int) and isinstance(shape[axis], str)):
+            shape[axis] = size
+        elif isinstance(size, int) and size != shape[axis]:
+            shape = [a if a == b else None for a, b in zip(shape, inferred.shape, strict=True)]
+            break
+    return replace(declared, shape=tuple(shape))
 
 
 def type_name(declared: ValueType) -> str:

@@ -1,18 +1,13 @@
 """`install()` changes its process for good, so each test runs in a new one."""
 
-import importlib.util
 import shutil
-import subprocess
-import sys
 import wave
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import ortlite
-
-INSTALL = "import ortlite.compat; ortlite.compat.install()\n"
+from ortlite.compat.type_helper import TypeHelper
+from tests.support.clients import INSTALL, python, require
 
 EMBED = """
 import sys, numpy
@@ -39,20 +34,6 @@ print(type(voice.session).__module__)
 """
 
 
-def python(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    root = Path(ortlite.__file__).parents[1]
-    process = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
-    assert process.returncode == 0, process.stderr
-    return process
-
-
-def require(*packages):
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            pytest.skip(f"{package} is not installed")
-
-
 def test_the_names_that_libraries_import():
     code = """
 import importlib.util, ortlite
@@ -65,12 +46,25 @@ assert importlib.import_module("onnxruntime") is onnxruntime
 assert onnxruntime.InferenceSession is InferenceSession is ortlite.compat.InferenceSession
 assert onnxruntime.capi.onnxruntime_pybind11_state.Fail is _pybind_state.Fail is ortlite.compat.Fail
 assert importlib.util.find_spec("onnxruntime") is not None
+from onnxruntime.transformers.io_binding_helper import TypeHelper
 assert importlib.util.find_spec("onnxruntime.quantization") is None
 print(onnxruntime.__version__)
 """
     process = python(INSTALL + code)
     assert tuple(map(int, process.stdout.split("."))) == (1, 32, 0)
     assert process.stderr == ""
+
+
+@pytest.mark.parametrize("method", ["ort_type_to_numpy_type", "ort_type_to_torch_type"])
+def test_the_type_helper_is_onnxruntimes(method):
+    require("torch")
+    helper = pytest.importorskip("onnxruntime.transformers.io_binding_helper")
+    ours, theirs = getattr(TypeHelper, method), getattr(helper.TypeHelper, method)
+    names = ["bool", "float", "double", "float16", "int8", "uint8", "int32", "int64", "complex64"]
+    for name in names + ["bfloat16", "float8e4m3fn"] * ("torch" in method):
+        assert ours(f"tensor({name})") is theirs(f"tensor({name})")
+    with pytest.raises(ValueError, match="seq"):
+        ours("seq(tensor(float))")
 
 
 def test_installing_late_warns():

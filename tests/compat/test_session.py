@@ -2,13 +2,14 @@ import pickle
 import queue
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
 import ortlite
 from ortlite import compat
 from tests.support.devices import require
-from tests.support.models import assert_same, parse_model
+from tests.support.models import assert_same, make_model, node, parse_model
 
 X = np.float32([[1, -2], [-3, 4], [5, 6]])
 PROTO = parse_model(
@@ -23,7 +24,7 @@ PROTO.graph.doc_string = "a graph"
 helper.set_model_props(PROTO, {"labels": "a,b"})
 MODEL = PROTO.SerializeToString()
 EXPECTED = [X + X[0], -X]
-CPU = "CPUExecutionProvider"
+CPU, OPENCL = "CPUExecutionProvider", "OpenCLExecutionProvider"
 
 
 def error_named(ort, name):
@@ -159,6 +160,52 @@ def test_set_providers():
     with pytest.raises(compat.InvalidArgument, match="as many of each"):
         session.set_providers([CPU], [{}, {}])
     assert pickle.loads(pickle.dumps(session)).get_providers() == ["OpenCLExecutionProvider", CPU]
+
+
+def options_with(ort, key, value):
+    options = ort.SessionOptions()
+    options.add_session_config_entry(f"session.{key}", value)
+    return options
+
+
+def test_the_cpu_can_be_forbidden(ort):
+    options = options_with(ort, "disable_cpu_ep_fallback", "1")
+    with pytest.raises(error_named(ort, "Fail"), match="CPU"):
+        ort.InferenceSession(MODEL, options)
+    with pytest.raises(error_named(ort, "InvalidArgument"), match="CPU"):
+        ort.InferenceSession(MODEL, options, [CPU])
+    session = ort.InferenceSession(MODEL, options_with(ort, "disable_cpu_ep_fallback", "0"))
+    assert_same(session.run(None, {"x": X}), EXPECTED)
+
+
+def test_without_the_cpu_a_device_must_take_every_node():
+    require("opencl")
+    options, providers = options_with(compat, "disable_cpu_ep_fallback", "1"), [OPENCL]
+    session = compat.InferenceSession(MODEL, options, providers)
+    with pytest.raises(compat.Fail, match="on the CPU"):
+        session.set_providers([])
+    assert session.get_providers()[0] == OPENCL
+    assert_same(session.run(None, {"x": X}), EXPECTED)
+    nodes = [node("Neg", "x", "a", name="there"), node("NonZero", "a", name="here")]
+    with pytest.raises(compat.Fail, match=r"CPU: 'here'$"):
+        compat.InferenceSession(make_model(nodes, {"x": X}), options, providers)
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_external_data_from_a_chosen_folder(ort, as_bytes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, weight in [("beside", X), ("chosen", 2 * X)]:
+        (tmp_path / folder).mkdir()
+        model = make_model([node("Neg", "w")], weights={"w": weight})
+        onnx.save(model, f"{folder}/m", save_as_external_data=True, location="w", size_threshold=0)
+    options = options_with(ort, "model_external_initializers_file_folder_path", "chosen")
+    path = tmp_path / "beside/m"
+    session = ort.InferenceSession(path.read_bytes() if as_bytes else path, options)
+    assert session._model_path == (None if as_bytes else str(path))
+    assert_same(session.run(None, {}), [-2 * X])
+    if ort is compat:
+        monkeypatch.chdir("beside")
+        assert_same(pickle.loads(pickle.dumps(session)).run(None, {}), [-2 * X])
 
 
 def test_the_shrinkage_entry_releases_memory(monkeypatch):

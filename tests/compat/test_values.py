@@ -1,8 +1,11 @@
+import functools
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
-from ortlite import compat
+from ortlite import Device, compat
+from ortlite.devices.discovery import get_driver
 from tests.support.devices import DEVICES, require
 from tests.support.models import (
     assert_same,
@@ -17,6 +20,7 @@ X = np.float32([[1, -2], [-3, 4], [5, 6]])
 MODEL = parse_model(
     "g (float[n, 2] x) => (float[n, 2] y, float[n, 2] z) { y = Abs(x) z = Neg(x) }"
 ).SerializeToString()
+PROVIDERS = {"opencl": "OpenCLExecutionProvider", "cuda": "CUDAExecutionProvider"}
 VALUES = np.float32([7, 8, 9])
 DENSE = np.float32([[0, 7, 0], [0, 0, 0], [8, 0, 9], [0, 0, 0]])
 
@@ -152,6 +156,52 @@ def test_a_binding_gives_outputs_in_the_order_bound(ort):
         session.run_with_iobinding(binding)
 
 
+def test_a_binding_gives_what_is_bound_now(ort):
+    session = ort.InferenceSession(MODEL)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    random, expected = np.random.default_rng(0), {}
+    for turn in range(60):
+        name, action = str(random.choice(["y", "z"])), random.choice(["buffer", "device", "run"])
+        if action == "buffer":
+            expected[name] = np.full_like(X, turn)
+            binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(expected[name] + 0))
+        elif action == "device":
+            expected[name] = None
+            binding.bind_output(name)
+        elif expected:
+            session.run_with_iobinding(binding)
+            expected = {name: {"y": abs(X), "z": -X}[name] for name in expected}
+        for value, wanted in zip(binding.get_outputs(), expected.values(), strict=True):
+            assert value.has_value() == (wanted is not None)
+            if wanted is not None:
+                assert_same(value.numpy(), wanted)
+
+
+def test_an_output_that_has_not_been_made_cannot_be_copied():
+    binding = compat.InferenceSession(MODEL).io_binding()
+    binding.bind_output("y")
+    with pytest.raises(compat.RuntimeException, match="'y' has no value yet"):
+        binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize("computes_there", [True, False])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_binding_waits_for_the_device(device, computes_there, monkeypatch):
+    require(device)
+    session = compat.InferenceSession(MODEL, providers=[PROVIDERS[device]] * computes_there)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", compat.OrtValue.ortvalue_from_numpy(X, device, 0))
+    binding.bind_output("y", device)
+    waits = []
+    monkeypatch.setattr(get_driver(Device(device)), "synchronize", lambda: waits.append(device))
+    run = functools.partial(session.run_with_iobinding, binding)
+    for call in (binding.synchronize_inputs, run, binding.synchronize_outputs):
+        waits.clear()
+        call()
+        assert waits, call
+
+
 def test_a_binding_reads_and_writes_the_callers_memory(ort):
     session = ort.InferenceSession(MODEL)
     x, y, z = X.copy(), np.zeros_like(X), ort.OrtValue.ortvalue_from_numpy(np.zeros_like(X))
@@ -181,7 +231,7 @@ def test_raw_pointers_that_cannot_be_used_are_refused():
 @pytest.mark.parametrize("device", DEVICES)
 def test_values_on_a_device(device, computes_there):
     require(device)
-    provider = {"opencl": "OpenCLExecutionProvider", "cuda": "CUDAExecutionProvider"}[device]
+    provider = PROVIDERS[device]
     session = compat.InferenceSession(MODEL, providers=[provider] if computes_there else None)
     x = compat.OrtValue.ortvalue_from_numpy(X, device, 0)
     x.update_inplace(2 * X)

@@ -99,6 +99,34 @@ def test_links_within_the_folder_and_to_it(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("location", "target", "allowed"),
+    [
+        ("w.bin", "store/w.bin", True),
+        ("w.bin", "store/0a1b", True),
+        ("data/w.bin", "store/data/w.bin", True),
+        ("w.bin", "store/private/key", False),
+        ("w.bin", "store2/w.bin", False),
+        ("w.bin", "w.bin", False),
+        ("../store/w.bin", "store/w.bin", False),
+    ],
+)
+def test_a_linked_model_reaches_only_what_lies_beside_it(location, target, allowed, tmp_path):
+    real = write_model(tmp_path / "store", location=location)
+    link, data = tmp_path / "view/linked.onnx", tmp_path / "view" / location
+    for path in (link, data, tmp_path / target):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / target).write_bytes(W.tobytes())
+    link.symlink_to(real)
+    if not data.exists():
+        data.symlink_to(tmp_path / target)
+    if allowed:
+        assert_same(weight(link), W)
+    else:
+        with pytest.raises(Error, match="outside the model's folder"):
+            weight(link)
+
+
+@pytest.mark.parametrize(
     ("repository", "blobs", "allowed"),
     [
         ("models--a--b", "models--a--b/blobs", True),
@@ -111,7 +139,8 @@ def test_links_within_the_folder_and_to_it(tmp_path):
 def test_hugging_face_cache(repository, blobs, allowed, tmp_path):
     snapshot = tmp_path / repository / "snapshots/0123/onnx"
     snapshot.mkdir(parents=True)
-    (snapshot / "model.onnx").symlink_to(write_model(tmp_path / blobs, location="w.bin"))
+    (snapshot / "model.onnx").symlink_to(write_model(tmp_path / "other", location="w.bin"))
+    (tmp_path / blobs).mkdir(parents=True)
     (tmp_path / blobs / "hash").write_bytes(W.tobytes())
     (snapshot / "w.bin").symlink_to(tmp_path / blobs / "hash")
     if allowed:

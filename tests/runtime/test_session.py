@@ -67,8 +67,8 @@ def test_a_pickle_outlasts_changes_to_what_the_session_was_made_from(path, monke
 def test_the_graph_is_not_kept(path, monkeypatch):
     graphs = []
 
-    def spy(source):
-        model = load_model(source)
+    def spy(source, **options):
+        model = load_model(source, **options)
         graphs.append(weakref.ref(model.graph))
         return model
 
@@ -80,23 +80,6 @@ def test_the_graph_is_not_kept(path, monkeypatch):
     finally:
         gc.enable()
     check_mlp(session)
-
-
-def test_a_pickle_outlasts_the_file_and_never_gives_another_model(path):
-    session = ortlite.InferenceSession(path)
-    pickled = pickle.dumps(session)
-    onnx.save(parse_model("g (float[n, 96] x) => (y) { y = Neg(x) }"), path)
-    check_mlp(pickle.loads(pickled))
-    with pytest.raises(ortlite.Error, match=r"mlp\.onnx has changed"):
-        pickle.dumps(session)
-    path.unlink()
-    check_mlp(pickle.loads(pickled))
-
-
-def test_a_model_with_external_data_pickles(path):
-    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
-    twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(ortlite.InferenceSession(path)))))
-    check_mlp(twice)
 
 
 def test_inputs_and_outputs():
