@@ -56,8 +56,10 @@ def read_matrix_market(path: Path) -> Array | SparseTensor:
 
     text = path.read_text("utf-8-sig", "replace") + "\n"
     if not (banner := _BANNER.match(text)):
+        first = text.lstrip().partition("\n")[0]
         raise ValueError(
-            "its first line must be such as '%%MatrixMarket matrix coordinate real general'"
+            f"it starts with {first[:80]!r}, but needs a line such as "
+            "'%%MatrixMarket matrix coordinate real general'"
         )
     layout, values, symmetry = (word.lower() for word in banner.groups())
     if layout == "array" and values == "pattern":
