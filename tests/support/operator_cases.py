@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
+import ortlite
 from ortlite.graph.load import load_model
 from ortlite.kernels.dispatch import prepare
 from tests.support.models import assert_same, make_graph, node, run_ort
@@ -72,8 +73,34 @@ class Case:
         assert all(isinstance(result, np.ndarray | list) for result in results)
         return results
 
+    def in_sessions(self, version=None, fed=None):
+        """The results without optimisation, and with it. Inputs after `fed` are constants."""
+        model, feeds = self.model(version or self.versions()[-1])
+        for name in list(feeds)[fed or len(feeds) :]:
+            model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+            model.graph.input.pop()
+        return run_both_ways(model, feeds)
+
+    def in_ort(self, version=None):
+        return run_ort(*self.model(version or self.versions()[-1]))
+
     def __str__(self):
         return self.op_type
+
+
+def run_both_ways(model, feeds):
+    """The results without optimisation, and with it."""
+    levels = ortlite.GraphOptimizationLevel
+    for level in (levels.ORT_DISABLE_ALL, levels.ORT_ENABLE_ALL):
+        options = ortlite.SessionOptions(graph_optimization_level=level)
+        yield ortlite.InferenceSession(model, options).run(None, feeds)
+
+
+def check_sessions(case, expected=None, version=None, fed=None):
+    """With optimisation and without, the case gives `expected`, or what ONNX Runtime gives."""
+    expected = case.in_ort(version) if expected is None else expected
+    for actual in case.in_sessions(version, fed):
+        assert_same(actual, expected, rtol=case.tolerance, atol=case.tolerance)
 
 
 def case(op_type, *inputs, since=1, until=1000, outputs=1, domain="", tolerance=1e-5, **attributes):

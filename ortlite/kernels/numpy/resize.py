@@ -1,7 +1,8 @@
 """Resize and Upsample. Interpolation is separable, so one axis is resampled at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Literal
 
@@ -29,12 +30,8 @@ Transformation = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 
-_ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda source: np.ceil(source - 0.5),
-    "round_prefer_ceil": lambda source: np.floor(source + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+_LONGEST_IN_FLOAT32 = 1 << 16  # axis; beyond it, positions would lose too much of their fraction
+_FLOAT32_TIE = 1e-6  # how near to a half ONNX Runtime takes for one
 
 
 def triangle_filter(distance: Array) -> Array:
@@ -85,14 +82,19 @@ def resize(
     ):
         if scale == 1 and not crops:
             continue
-        source = _sources(coordinate_transformation_mode, x.shape[axis], size, scale, *window)
+        # A scale of 1.1 is stored as 1.10000002, which misses the ties that its author meant.
+        # Rounding each step to float32, as ONNX Runtime does, finds them again.
+        rounds = mode == "nearest" and not crops and (sizes is None or not sizes.size)
+        rounds &= max(size, x.shape[axis]) <= _LONGEST_IN_FLOAT32
+        position = np.arange(size, dtype=np.float32 if rounds else np.float64)
+        source = _sources(coordinate_transformation_mode, position, x.shape[axis], scale, *window)
         if crops:
             outside.append(along(axis, (source < 0) | (source > x.shape[axis] - 1)))
         if mode == "nearest":
-            y = y.take(_ROUNDINGS[nearest_mode](source).astype(np.intp), axis, mode="clip")
+            y = y.take(_nearest(source, nearest_mode).astype(np.intp), axis, mode="clip")
             continue
         weigh = triangle_filter if mode == "linear" else partial(cubic_filter, a=cubic_coeff_a)
-        stretch = 1 / min(scale, 1) if antialias else 1
+        stretch = 1 / min(float(scale), 1) if antialias else 1
         radius = math.ceil((1 if mode == "linear" else 2) * min(stretch, 2 * x.shape[axis]))
         taps = np.floor(source).astype(np.intp) + np.arange(1 - radius, radius + 1)[:, None]
         weights = weigh((taps - source) / stretch)
@@ -108,7 +110,7 @@ def resize(
 
 def _targets(
     old: list[int], scales: Array | None, sizes: Array | None, policy: Policy
-) -> list[tuple[int, float]]:
+) -> list[tuple[int, Fraction]]:
     """The new size of each axis, and its scale."""
     given = [each for each in (scales, sizes) if each is not None and each.size]
     if len(given) != 1 or given[0].shape != (len(old),):
@@ -116,39 +118,73 @@ def _targets(
     if given[0] is scales:
         if not (np.isfinite(scales) & (scales > 0)).all():
             raise ValueError(f"scales {scales.tolist()} must be positive and finite")
-        return [(int(scale * size), float(scale)) for scale, size in zip(scales, old, strict=True)]
+        return list(map(_scaled, old, scales))
     new = integers(given[0])
     if any(size and not before for size, before in zip(new, old, strict=True)):
         raise ValueError("an empty axis cannot grow")
-    ratios = [size / before if before else 1.0 for size, before in zip(new, old, strict=True)]
+    ratios = [
+        Fraction(size, before) if before else Fraction(1)
+        for size, before in zip(new, old, strict=True)
+    ]
     if policy == "stretch":
         return list(zip(new, ratios, strict=True))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(scale * size + 0.5), scale) for size in old]
+    return [(int(scale * size + Fraction(1, 2)), scale) for size in old]
+
+
+def _scaled(size: int, scale: np.float32) -> tuple[int, Fraction]:
+    """The product is a float32, as in ONNX Runtime, so that 10 times 0.7 is 7."""
+    exact = Fraction(float(scale))
+    return int(size * (exact if (size * exact).denominator == 1 else scale)), exact
 
 
 def _sources(
-    transformation: Transformation, old: int, new: int, scale: float, start: float, end: float
+    transformation: Transformation,
+    position: Array,
+    old: int,
+    scale: Fraction,
+    start: float,
+    end: float,
 ) -> Array:
-    """Where in the input each output lies: in float32, so that ties fall as in ONNX Runtime."""
-    position = np.arange(new, dtype=np.float32)
+    """Where in the input each output lies. In float64 only one division rounds: a tie is exact."""
+    new = len(position)
+
+    def unscaled(place: Array) -> Array:
+        return np.asarray(place * scale.denominator / scale.numerator)
+
     match transformation:
         case "asymmetric":
-            return position / scale
+            return unscaled(position)
         case "tf_half_pixel_for_nn":
-            return (position + 0.5) / scale
+            return unscaled(position + 0.5)
         case "align_corners" | "pytorch_half_pixel" if new == 1:
             return position
         case "align_corners":
-            return position * (old - 1) / (new - 1)
+            return np.arange(new, dtype=np.float64) * (old - 1) / (new - 1)
         case "tf_crop_and_resize" if new == 1:
             return position + (start + end) * (old - 1) / 2
         case "tf_crop_and_resize":
-            return start * (old - 1) + position * (end - start) * (old - 1) / (new - 1)
+            between = start * (new - 1 - position) + end * position
+            return np.asarray(between * (old - 1) / (new - 1))
         case "half_pixel_symmetric":
-            return (old - new / scale) / 2 + (position + 0.5) / scale - 0.5
+            from_center = np.arange(new, dtype=np.float64) - (new - 1) / 2
+            return np.asarray(unscaled(from_center) + (old - 1) / 2)
         case _:
-            return (position + 0.5) / scale - 0.5
+            return unscaled(position + 0.5) - 0.5
+
+
+def _nearest(source: Array, rounding: Rounding) -> Array:
+    slack = _FLOAT32_TIE if source.dtype == np.float32 else 0
+    below: Array = np.floor(source)
+    match rounding:
+        case "round_prefer_floor":
+            return below + (source - below > 0.5 + slack)
+        case "round_prefer_ceil":
+            return below + (source - below >= 0.5 - slack)
+        case "ceil":
+            return below + (source > below)
+        case "floor":
+            return below
 
 
 def _blend(x: Array, axis: int, taps: Array, weights: Array) -> Array:
