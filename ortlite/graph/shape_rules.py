@@ -78,7 +78,8 @@ def _with(shape: Sizes, axis: int, size: Size) -> Sizes:
     LeakyRelu Log LogSoftmax LpNormalization Mish Neg Not QuantizeLinear
     RandomNormalLike RandomUniformLike Reciprocal Relu RotaryEmbedding Round
     ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish
-    Tan Tanh ThresholdedRelu Trilu
+    Tan Tanh ThresholdedRelu Trilu LayerNormalization RMSNormalization
+    Affine ImageScaler ParametricSoftplus Scale ScaledTanh
 """)
 def _same(x: Operands) -> Sizes:
     return x.shape()
@@ -91,8 +92,7 @@ def _dynamic_quantize(x: Operands) -> list[Sizes]:
 
 @_rule("""
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual
-    LayerNormalization Less LessOrEqual Max Mean Min Mod Mul Or PRelu Pow RMSNormalization Sub Sum
-    Where Xor
+    Less LessOrEqual Max Mean Min Mod Mul Or PRelu Pow Sub Sum Where Xor
 """)
 def _elementwise(x: Operands) -> Sizes:
     require(not x.attribute("broadcast"))  # before opset 7, which aligned shapes differently
@@ -144,7 +144,7 @@ def _global_pool(x: Operands) -> Sizes:
     return x.shape()[:2] + (1,) * (len(x.shape()) - 2)
 
 
-@_rule("DepthToSpace GridSample Resize SpaceToDepth TopK Upsample")
+@_rule("Crop DepthToSpace GridSample Resize SpaceToDepth TopK Upsample")
 def _same_rank(x: Operands) -> list[Sizes]:
     return [unknown_sizes(len(x.shape()))] * 2
 

@@ -29,7 +29,7 @@ def inferred(body, **options):
         ("y = Less(x, other)", "bool", ("b", "s", 12)),
         ("y = ArgMax<axis=1, keepdims=0>(x)", "int64", ("b", 12)),
         ("y = Conv(x, filters)", "float32", ("b", 7, None)),
-        ("y = LayerNormalization(x, wide)", "float32", (2, "b", "s", 12)),
+        ("y = LayerNormalization(x, wide)", "float32", ("b", "s", 12)),
         ("y = NonZero(x)", "int64", (3, None)),
         ("y = Reshape(x, copies)", "float32", ("b", "s", 2, 6)),
         ("y = Reshape(x, fed)", "float32", (None, None)),

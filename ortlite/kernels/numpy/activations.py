@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import normalize_axis, spread, widened
+from ortlite.kernels.numpy.common import normalize_axis, spread, wide_sum, widened
 from ortlite.kernels.numpy.shapes import flatten
 from ortlite.kernels.numpy.unary import erf
 from ortlite.kernels.registry import kernel
@@ -143,7 +143,7 @@ def _below_peak(x: Array, axis: int) -> Array:
 def softmax(x: Array, *, axis: int = -1) -> Array:
     weights = _below_peak(x, axis)
     np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
+    weights /= wide_sum(weights, axis).astype(x.dtype)
     return weights
 
 
@@ -153,8 +153,8 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_peak(x, axis)
     # Without the peak's own 1 in the sum, a near-certain class keeps its tiny logarithm.
     peaks = shifted == 0
-    ties = (peaks.sum(axis, keepdims=True) - 1).astype(x.dtype)
-    return np.asarray(shifted - np.log1p((np.exp(shifted) - peaks).sum(axis, keepdims=True) + ties))
+    others = wide_sum(np.exp(shifted) - peaks, axis) + (wide_sum(peaks, axis) - 1)
+    return np.asarray(shifted - np.log1p(others).astype(x.dtype))
 
 
 @kernel("Hardmax", since=13)

@@ -40,6 +40,23 @@ def _narrow(x: Array | None, dtype: np.dtype[Any]) -> Array | None:
     return x.astype(dtype) if x is not None and x.dtype == np.float32 else x
 
 
+def sum_type(x: Array) -> np.dtype[Any] | None:
+    """What to add `x` up in. In float32, four million times 0.1 is 4% short."""
+    return np.dtype(np.float64) if x.dtype == np.float32 or x.dtype in HALF_FLOATS else None
+
+
+def wide_sum(x: Array, axes: int | tuple[int, ...], keepdims: bool = True) -> Array:
+    """The sum, in `sum_type`."""
+    return np.asarray(x.sum(axes, sum_type(x), keepdims=keepdims))
+
+
+def check_broadcast(name: str, operand: Array, shape: tuple[int, ...]) -> None:
+    """For an operand that may be stretched to `shape`, but may not enlarge it."""
+    sizes = zip(reversed(operand.shape), reversed(shape), strict=False)
+    if operand.ndim > len(shape) or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(f"{name} has shape {operand.shape}, which does not broadcast to {shape}")
+
+
 def integers(values: Array | Iterable[int]) -> list[int]:
     """A list that came as a tensor in one opset, and as an attribute in another."""
     return values.ravel().tolist() if isinstance(values, np.ndarray) else list(values)

@@ -6,7 +6,14 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import zeros
-from ortlite.kernels.numpy.common import along, check_indices, normalize_axis, scalar, widen
+from ortlite.kernels.numpy.common import (
+    along,
+    check_indices,
+    normalize_axis,
+    scalar,
+    sum_type,
+    widen,
+)
 from ortlite.kernels.registry import kernel
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -65,8 +72,9 @@ def _scatter(x: Array, subscript: Subscript, updates: Array, reduction: Reductio
         result = x.copy()
         result[subscript] = updates
         return result
-    # A mean of small integers has a sum that does not fit their type.
-    widest = np.int64 if reduction == "mean" and x.dtype.kind in "iu" and x.itemsize < 8 else None
+    widest = sum_type(x) if reduction in ("add", "mean") else None
+    if reduction == "mean" and x.dtype.kind in "iu" and x.itemsize < 8:
+        widest = np.dtype(np.int64)  # Their sum may not fit their type.
     result = np.array(widen(x), widest)
     _COMBINERS[reduction].at(result, subscript, updates.astype(result.dtype, copy=False))
     if reduction == "mean":

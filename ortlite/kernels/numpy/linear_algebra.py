@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import widened
+from ortlite.kernels.numpy.common import check_broadcast, sum_type, widened
 from ortlite.kernels.registry import kernel
 
 
@@ -40,8 +40,10 @@ def gemm(
     y = matmul(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
     if alpha != 1:
         y = alpha * y
-    if c is not None and beta != 0:
-        y = y + np.broadcast_to(c if beta == 1 else beta * c, y.shape)
+    if c is not None:
+        check_broadcast("the bias", c, y.shape)
+        if beta != 0:
+            y = y + (c if beta == 1 else beta * c)
     return y.astype(a.dtype, copy=False)
 
 
@@ -56,8 +58,11 @@ def gemm_1(a: Array, *others: Any, **attributes: Any) -> Array:
 @kernel("Einsum")
 @widened
 def einsum(*operands: Array, equation: str) -> Array:
-    result: Array = np.einsum(equation.replace(" ", ""), *operands, optimize=len(operands) > 1)
-    return result.astype(operands[0].dtype, copy=False)
+    dtype = sum_type(operands[0]) if len(operands) == 1 else None  # NumPy adds one by one
+    result = np.einsum(
+        equation.replace(" ", ""), *operands, dtype=dtype, optimize=len(operands) > 1
+    )
+    return np.asarray(result, operands[0].dtype)
 
 
 @kernel("Det")

@@ -7,20 +7,37 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import dtype_of
-from ortlite.kernels.numpy.common import along, normalize_axis, spread, widen, widened
+from ortlite.kernels.numpy.common import (
+    along,
+    check_broadcast,
+    normalize_axis,
+    spread,
+    wide_sum,
+    widen,
+    widened,
+)
 from ortlite.kernels.registry import kernel
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    sums: Array = x.sum(axes, keepdims=True)
+def _wide_mean(x: Array, axes: tuple[int, ...]) -> Array:
+    sums = wide_sum(x, axes)
     return sums / (x.size // max(sums.size, 1))
+
+
+def _mean_square(x: Array, axes: tuple[int, ...]) -> Array:
+    return _wide_mean(x * x, axes).astype(x.dtype, copy=False)
+
+
+def _center(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """x less its mean, and the mean. Rounded first, a large mean would drown a small spread."""
+    mean = _wide_mean(x, axes)
+    return np.subtract(x, mean, out=np.empty_like(x)), mean.astype(x.dtype, copy=False)
 
 
 def _standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> tuple[Array, Array, Array]:
     """The standard scores, the mean and the reciprocal of the deviation."""
-    mean = _mean(x, axes)
-    scores = x - mean
-    inverse_deviation = 1 / np.sqrt(_mean(scores * scores, axes) + epsilon)
+    scores, mean = _center(x, axes)
+    inverse_deviation = 1 / np.sqrt(_mean_square(scores, axes) + epsilon)
     scores *= inverse_deviation
     return scores, mean, inverse_deviation
 
@@ -45,9 +62,11 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
+    check_broadcast("the scale", scale, x.shape)
     y, mean, inverse_deviation = _standardize(widen(x), _axes_from(axis, x), epsilon)
     y *= widen(scale)
     if bias is not None:
+        check_broadcast("the bias", bias, x.shape)
         y += widen(bias)
     stash = dtype_of(stash_type)
     return y.astype(scale.dtype, copy=False), mean.astype(stash), inverse_deviation.astype(stash)
@@ -57,8 +76,9 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
+    check_broadcast("the scale", scale, x.shape)
     wide = widen(x)
-    y = wide / np.sqrt(_mean(wide * wide, _axes_from(axis, x)) + epsilon)
+    y = wide / np.sqrt(_mean_square(wide, _axes_from(axis, x)) + epsilon)
     y *= widen(scale)
     return y.astype(scale.dtype, copy=False)
 
@@ -115,13 +135,14 @@ def batch_normalization(
     running: list[Array] = []
     if training_mode:
         axes = (0, *range(2, wide.ndim))
-        center = _mean(wide, axes)
-        spread_squared = _mean(np.square(wide - center), axes)
+        y, center = _center(wide, axes)
+        spread_squared = _mean_square(y, axes)
         running = [
             (widen(old) * momentum + new.ravel() * (1 - momentum)).astype(old.dtype)
             for old, new in ((mean, center), (variance, spread_squared))
         ]
-    y = wide - center
+    else:
+        y = wide - center
     y *= _per_channel(scale, wide) / np.sqrt(spread_squared + epsilon)
     y += _per_channel(bias, wide)
     return y.reshape(x.shape).astype(x.dtype, copy=False), *running
@@ -145,20 +166,29 @@ def batch_normalization_7(
     return batch_normalization(rows, *parameters, epsilon=epsilon)[0].reshape(x.shape)
 
 
-@kernel("MeanVarianceNormalization")
+@kernel("MeanVarianceNormalization", since=9)
 @widened
 def mean_variance_normalization(
     x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Array:
     over = tuple(axes or range(x.ndim))
-    centered = x - _mean(x, over)
-    return np.asarray(centered / (np.sqrt(_mean(centered * centered, over)) + epsilon))
+    centered, _ = _center(x, over)
+    return np.asarray(centered / (np.sqrt(_mean_square(centered, over)) + epsilon))
+
+
+@kernel("MeanVarianceNormalization")
+@widened
+def mean_variance_normalization_1(
+    x: Array, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Array:
+    axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
+    return mean_variance_normalization(x, axes=axes) if normalize_variance else _center(x, axes)[0]
 
 
 @kernel("LpNormalization")
 @widened
 def lp_normalization(x: Array, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
-    norm = np.linalg.norm(x, p, axis, keepdims=True)
+    norm = (wide_sum(np.abs(x) ** p, axis) ** (1 / p)).astype(x.dtype)
     return x / np.where(norm == 0, 1, norm)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.status import invalid_argument
-from ortlite.kernels.numpy.common import widen
+from ortlite.kernels.numpy.common import sum_type, wide_sum, widen
 from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.registry import kernel
 from ortlite.kernels.windows import Axis, onnx_axes, overlaps, pooling_axes, window_sizes
 
 _PLANES = (slice(None), slice(None))
+_LONGEST_NARROW_SUM = 64  # taps along an axis
 
 
 @kernel("MaxPool")
@@ -90,13 +91,13 @@ def global_max_pool(x: Array) -> Array:
 
 @kernel("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    total = widen(x).sum(axis=_spatial(x), keepdims=True)
+    total = wide_sum(x, _spatial(x))
     return np.asarray(total / math.prod(x.shape[2:]), x.dtype)
 
 
 @kernel("GlobalLpPool", since=2)
 def global_lp_pool(x: Array, *, p: int = 2) -> Array:
-    return np.asarray(_powers(x, p).sum(axis=_spatial(x), keepdims=True) ** (1 / p), x.dtype)
+    return np.asarray(wide_sum(_powers(x, p), _spatial(x)) ** (1 / p), x.dtype)
 
 
 @kernel("MaxUnpool", since=9)
@@ -129,8 +130,10 @@ def _pool(combine: np.ufunc, x: Array, axes: Sequence[Axis], initial: float) -> 
     """A window is a product of ranges, so it is reduced along one axis after another."""
     for position, axis in enumerate(axes, start=2):
         shape = (*x.shape[:position], axis.output, *x.shape[position + 1 :])
-        check_allocation(shape, x.dtype, "the pooled result")
-        y = np.full(shape, initial, x.dtype)
+        is_long_sum = combine is np.add and axis.filter > _LONGEST_NARROW_SUM
+        dtype = (sum_type(x) if is_long_sum else None) or x.dtype
+        check_allocation(shape, dtype, "the pooled result")
+        y = np.full(shape, initial, dtype)
         before = (slice(None),) * position
         for _, outputs, inputs in axis.overlaps():
             block = y[*before, outputs]

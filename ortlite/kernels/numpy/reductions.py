@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import along, integers, normalize_axis, scalar, widened
+from ortlite.kernels.numpy.common import (
+    along,
+    integers,
+    normalize_axis,
+    scalar,
+    sum_type,
+    wide_sum,
+    widened,
+)
 from ortlite.kernels.registry import kernel
 
 Axes = tuple[int, ...]
@@ -20,10 +28,6 @@ def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _sum(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.sum(x, axes, keepdims=keep)
-
-
 def _max(x: Array, axes: Axes, keep: bool) -> Any:
     return np.max(x, axes, keepdims=keep, initial=_extremes(x.dtype)[0])
 
@@ -33,26 +37,26 @@ def _min(x: Array, axes: Axes, keep: bool) -> Any:
 
 
 def _mean(x: Array, axes: Axes, keep: bool) -> Any:
-    return _sum(x, axes, keep) / max(math.prod(x.shape[axis] for axis in axes), 1)
+    return wide_sum(x, axes, keep) / max(math.prod(x.shape[axis] for axis in axes), 1)
 
 
 def _log_sum_exp(x: Array, axes: Axes, keep: bool) -> Any:
     peak = _max(x, axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
-    result = np.log(_sum(np.exp(x - peak), axes, True)) + peak
+    result = np.log(wide_sum(np.exp(x - peak), axes, True)) + peak
     return result if keep else result.squeeze(axes)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
-    "ReduceSum": _sum,
+    "ReduceSum": wide_sum,
     "ReduceMax": _max,
     "ReduceMin": _min,
     "ReduceMean": _mean,
     "ReduceProd": lambda x, axes, keep: np.prod(x, axes, keepdims=keep),
-    "ReduceL1": lambda x, axes, keep: _sum(np.abs(x), axes, keep),
-    "ReduceL2": lambda x, axes, keep: np.sqrt(_sum(x * x, axes, keep)),
-    "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
-    "ReduceLogSum": lambda x, axes, keep: np.log(_sum(x, axes, keep)),
+    "ReduceL1": lambda x, axes, keep: wide_sum(np.abs(x), axes, keep),
+    "ReduceL2": lambda x, axes, keep: np.sqrt(wide_sum(x * x, axes, keep)),
+    "ReduceSumSquare": lambda x, axes, keep: wide_sum(x * x, axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: np.log(wide_sum(x, axes, keep)),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -101,11 +105,12 @@ _register_search("ArgMin", np.argmin)
 def _running(ufunc: np.ufunc, x: Array, axis: int, exclusive: int, reverse: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
     order = along(axis, slice(None, None, -1 if reverse else 1))
+    dtype = sum_type(x) or x.dtype
     if not exclusive:
-        return np.asarray(ufunc.accumulate(x[order], axis, dtype=x.dtype)[order])
+        return np.asarray(ufunc.accumulate(x[order], axis, dtype)[order], x.dtype)
     result = np.full(x.shape, ufunc.identity, x.dtype)
     all_but_last = x[order][along(axis, slice(-1))]
-    result[along(axis, slice(1, None))] = ufunc.accumulate(all_but_last, axis, dtype=x.dtype)
+    result[along(axis, slice(1, None))] = ufunc.accumulate(all_but_last, axis, dtype)
     return np.asarray(result[order])
 
 
@@ -118,7 +123,7 @@ def cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 
 @kernel("LogCumSumExp")
 @widened
 def log_cumulative_sum_exp(x: Array, *, axis: int = 0) -> Array:
-    return np.logaddexp.accumulate(x, normalize_axis(axis, x.ndim))
+    return _running(np.logaddexp, x, axis, exclusive=0, reverse=0)
 
 
 @kernel("CumProd")
