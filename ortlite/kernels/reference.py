@@ -46,8 +46,6 @@ REFERENCE_OPERATORS: dict[str, dict[str, int]] = {
         "FeatureVectorizer": 1,
         "Imputer": 1,
         "OneHotEncoder": 1,
-        "SVMClassifier": 1,
-        "SVMRegressor": 1,
         "TreeEnsemble": 5,
     },
     "ai.onnx.preview": {"FlexAttention": 1},
@@ -122,8 +120,6 @@ def reference_kernel(node: Node) -> Callable[..., tuple[Any, ...]]:
 def _known_gap(node: Node) -> str | None:
     """Attributes with which the evaluator gives a wrong result or none, and the way round them."""
     get = node.attributes.get
-    if node.op_type == "SVMClassifier" and len(get("prob_a", ())) > 1:
-        return "probabilities for more than two classes; fit the classifier without them"
     if node.op_type == "TreeEnsemble" and (
         get("post_transform") or get("aggregate_function", 1) > 1
     ):

@@ -100,12 +100,11 @@ def test_agrees_with_ort(each):
 
 
 def test_every_operator_that_ort_has_is_compared():
-    fitted = {"SVMClassifier", "SVMRegressor"}  # in numpy/test_classical_models.py
     # These have one version, which onnx's backend cases cover.
     unknown_to_ort = {"DequantizePacked", "GroupedMatMul", "Pack", "Unpack", "FlexAttention"}
     unknown_to_ort |= {"ImageDecoder", "Adagrad", "Adam", "Momentum"}
     offered = {op_type for domain in REFERENCE_OPERATORS.values() for op_type in domain}
-    assert offered == {each.op_type for each in CASES} | fitted | unknown_to_ort
+    assert offered == {each.op_type for each in CASES} | unknown_to_ort
 
 
 @pytest.mark.parametrize("attribute", ["post_transform", "aggregate_function"])

@@ -32,7 +32,7 @@ def linear_classifier(
     post_transform: PostTransform = "NONE",
 ) -> tuple[Array, Array]:
     labels = class_labels(classlabels_ints, classlabels_strings)
-    scores = _linear(x, coefficients, intercepts)
+    scores = linear_scores(x, coefficients, intercepts)
     if scores.shape[1] == 1 and labels.size == 2:
         # One score decides between two classes. ONNX leaves the other open; this is ORT's choice.
         chosen = labels[(scores[:, 0] > 0).astype(np.intp)]
@@ -56,7 +56,7 @@ def linear_regressor(
     targets: int = 1,
     post_transform: PostTransform = "NONE",
 ) -> Array:
-    scores = _linear(x, coefficients, intercepts)
+    scores = linear_scores(x, coefficients, intercepts)
     if scores.shape[1] != targets:
         raise ValueError(f"it has coefficients for {scores.shape[1]} targets, not {targets}")
     if targets == 1 and post_transform != "PROBIT":  # as in ORT
@@ -131,7 +131,7 @@ def _as_rows(x: Operand) -> Operand:
     return _as_float32(reshaped(x, (1, *x.shape)) if x.ndim == 1 else x)
 
 
-def _linear(x: Operand, coefficients: Array, intercepts: Sequence[float]) -> Array:
+def linear_scores(x: Operand, coefficients: Array, intercepts: Sequence[float]) -> Array:
     rows, weights = _as_rows(x), np.asarray(coefficients, np.float32)
     features = rows.shape[1]
     outputs = len(intercepts) or weights.size // max(features, 1)

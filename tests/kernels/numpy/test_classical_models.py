@@ -52,6 +52,38 @@ def test_a_damaged_tree_is_refused(child, fault):
         forest.run()
 
 
+def machines():
+    x, transforms = floats(30, 3), ("NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO")
+
+    def numbers(count):
+        return floats(count, low=-1, high=1).tolist()
+
+    for kind in ("LINEAR", "POLY", "RBF", "SIGMOID"):
+        shared = {"kernel_type": kind, "kernel_params": [0.3, 0.5, 3.0], "tolerance": 1e-4, **ML}
+        vectors = {"support_vectors": numbers(12), "coefficients": numbers(4), "n_supports": 4}
+        yield case("SVMRegressor", x, rho=[0.2], **vectors, **shared)
+        for counts in ([2, 3], [1, 3, 2], [2, 1, 4, 1, 3]):
+            classes, total = len(counts), sum(counts)
+            pairs = classes * (classes - 1) // 2
+            fit = {"vectors_per_class": counts, "support_vectors": numbers(3 * total), **shared}
+            fit |= {"coefficients": numbers((classes - 1) * total), "rho": numbers(pairs)}
+            fit |= {"classlabels_strings": list("abcde"[:classes]), "outputs": 2}
+            sigmoids = {"prob_a": [-2.0] * pairs, "prob_b": numbers(pairs)}
+            for transform in transforms if kind == "RBF" else transforms[:1]:
+                yield case("SVMClassifier", x, post_transform=transform, **fit)
+                yield case("SVMClassifier", x, post_transform=transform, **fit, **sigmoids)
+    linear = {"rho": [0.2], "kernel_params": [0.0] * 3, **ML}
+    yield case("SVMRegressor", x, coefficients=numbers(3), n_supports=0, **linear)
+    for labels in ([4, 7], [4, 7, 9]):
+        fit = {"coefficients": numbers(3 * len(labels)), "classlabels_ints": labels, "outputs": 2}
+        yield case("SVMClassifier", x, post_transform="LOGISTIC", **fit, **linear)
+
+
+@pytest.mark.parametrize("each", list(machines()), ids=str)
+def test_support_vector_machines_agree_with_ort(each):
+    check_against_ort(each)
+
+
 def test_dict_vectorizer_agrees_with_ort():
     value = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
     only = node("DictVectorizer", "x", string_vocabulary=["a", "b", "c"], **ML)
@@ -73,6 +105,8 @@ ESTIMATORS = {
         "SVC",
         {"kernel": "poly", "probability": True, "random_state": 0},
     ),
+    "svc, one against one": ("svm", "SVC", {"kernel": "linear", "decision_function_shape": "ovo"}),
+    "nu svc": ("svm", "NuSVC", {"nu": 0.1, "probability": True, "random_state": 0}),
     "svr": ("svm", "SVR", {"kernel": "sigmoid"}),
     "one class": ("svm", "OneClassSVM", {}),
 }
@@ -93,10 +127,6 @@ def test_scikit_learn_models_agree_with_ort(version, classes, name):
     for opset in model.opset_import:
         opset.version = version if opset.domain else opset.version
     feeds = {"X": floats(9, 4)}
-    if name == "svc with probabilities" and classes > 2:  # where the evaluator is wrong
-        with pytest.raises(ortlite.Error, match="probabilities for more than two"):
-            ortlite.InferenceSession(model)
-        return
     session = ortlite.InferenceSession(model)
-    assert ("reference" in {row.kind for row in session.explain()}) == (module == "svm")
+    assert "reference" not in {row.kind for row in session.explain()}
     assert_same(session.run(None, feeds), run_ort(model, feeds), rtol=1e-4, atol=1e-4)
