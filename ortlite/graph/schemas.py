@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnx import AttributeProto, defs
@@ -14,6 +14,16 @@ from ortlite.graph.ir import Node
 
 _Formal: TypeAlias = defs.OpSchema.FormalParameter
 _Option = defs.OpSchema.FormalParameterOption
+
+# Operators that onnx has dropped, by their attributes. Each maps one float tensor to another.
+_EXPERIMENTAL: dict[str, dict[str, int]] = {
+    "Affine": {"alpha": AttributeProto.FLOAT, "beta": AttributeProto.FLOAT},
+    "Crop": {"border": AttributeProto.INTS, "scale": AttributeProto.INTS},
+    "ImageScaler": {"bias": AttributeProto.FLOATS, "scale": AttributeProto.FLOAT},
+    "ParametricSoftplus": {"alpha": AttributeProto.FLOAT, "beta": AttributeProto.FLOAT},
+    "Scale": {"scale": AttributeProto.FLOAT},
+    "ScaledTanh": {"alpha": AttributeProto.FLOAT, "beta": AttributeProto.FLOAT},
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
         return None
     if op_type == "LayerNormalization":  # which runtimes took for years before it was defined
         version = max(version, 17)
+    if not domain and op_type in _EXPERIMENTAL and (unary := find_schema("", "Tanh", version)):
+        return replace(unary, attributes=_EXPERIMENTAL[op_type])
     try:
         schema = defs.get_schema(op_type, version, domain)
     except defs.SchemaError:

@@ -137,11 +137,15 @@ def _same(axis: Axis, auto_pad: str) -> Axis:
 
 
 def pooling_axes(axes: Sequence[Axis], ceil_mode: int) -> tuple[Axis, ...]:
-    """Apply `ceil_mode`, and check that a window fits."""
-    axes = tuple(axis.rounded_up() if ceil_mode else axis for axis in axes)
+    """Apply `ceil_mode`. As in ONNX Runtime, it always holds for a window larger than the input.
+
+    So one that overhangs by less than a stride gives one output, and by less than two, none.
+    """
+    rounded = [axis.rounded_up() if ceil_mode or axis.output < 1 else axis for axis in axes]
     for number, axis in enumerate(axes):
-        check_window_fits(axis, f"spatial dimension {number}")
-    return axes
+        if rounded[number].output < 0:
+            check_window_fits(axis, f"spatial dimension {number}")
+    return tuple(rounded)
 
 
 def window_sizes(stated: Sequence[Axis], axes: Sequence[Axis], count_padding: int) -> Array:

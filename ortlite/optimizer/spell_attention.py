@@ -30,6 +30,7 @@ def attention(
     is_causal: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    last_sees_all: bool = False,  # how ONNX Runtime's own operators are causal
     **_: int,  # the precision of a float32 Softmax, and what a fourth output holds
 ) -> tuple[str, str, str]:
     require(not any(cache) and max(left_window_size, right_window_size) < 0)
@@ -45,7 +46,10 @@ def attention(
     if mask:
         scores = emit("Add", scores, _bias(emit, mask, k))
     if is_causal:
-        queries = emit("Unsqueeze", emit.positions(q, 2), integers(1))
+        queries = emit.positions(q, 2)
+        if last_sees_all:
+            queries = emit.vector(emit.slice(queries, 0, -1), emit.size(k, 2))
+        queries = emit("Unsqueeze", queries, integers(1))
         scores = emit("Where", emit("Greater", emit.positions(k, 2), queries), -math.inf, scores)
     weights = _softmax_or_zeros(emit, scores) if mask else emit("Softmax", scores)
     y = emit("MatMul", weights, _shared(emit, v, q))
@@ -81,6 +85,7 @@ def multi_head_attention(
         kv_num_heads=num_heads,
         scale=scale or None,
         is_causal=unidirectional,
+        last_sees_all=True,
     )
 
 
@@ -98,7 +103,7 @@ def projected_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     unidirectional: int = 0,
-    **_: int,  # options that the kernel only takes when they are off
+    **_: int,  # options that the kernel only takes when they have no effect
 ) -> str:
     total = emit.fixed_size(weights, -1)
     require(not past and (len(qkv_hidden_sizes) == 3 or (not qkv_hidden_sizes and total % 3 == 0)))
@@ -196,7 +201,7 @@ def _visible(emit: Speller, mask: str, key: str) -> str:
         return emit("Less", keys, emit.reshape(numbers, batch, 1, 1, 1))
     queries = emit.size(mask, 1) if rank == 3 else 1
     flags = emit.reshape(numbers, batch, 1, queries, emit.size(key, 1))
-    return emit("Cast", flags, to=TensorProto.BOOL)
+    return emit("Greater", flags, 0.0)
 
 
 def _softmax_or_zeros(emit: Speller, scores: str) -> str:

@@ -17,6 +17,7 @@ class Body:
 
     def __init__(self, graph: Graph, outer: Graph, plan: Planner) -> None:
         self.parameters = tuple(graph.inputs)
+        self.parameter_types = [graph.type_of(name) for name in graph.inputs]
         self.captures: list[str] = []
         for name in graph.captures():
             if name in outer.constants:

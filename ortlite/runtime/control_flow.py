@@ -150,9 +150,12 @@ class _Loop(_ControlFlow):
         condition = np.array(True) if condition is None else condition
         scan_types = body.output_types[1 + len(state) :]
         scans: list[list[Any]] = [[] for _ in scan_types]
+        # A body may declare its counter and its condition as vectors of one element.
+        counter_rank, condition_rank = (len(each.shape or ()) for each in body.parameter_types[:2])
         iteration = 0
         while iteration < limit and self._integer(condition, "the condition"):
-            arguments = [np.array(iteration, np.int64), condition, *state]
+            counter = np.array(iteration, np.int64, ndmin=counter_rank)
+            arguments = [counter, np.ones(1, bool) if condition_rank else condition, *state]
             condition, *results = body(arguments, outer, context)
             state = results[: len(state)]
             for scan, value in zip(scans, results[len(state) :], strict=True):

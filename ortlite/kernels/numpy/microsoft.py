@@ -7,8 +7,8 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.activations import gelu, swish
-from ortlite.kernels.numpy.attention import attention
-from ortlite.kernels.numpy.common import widened
+from ortlite.kernels.numpy.attention import attention, rotary_embedding
+from ortlite.kernels.numpy.common import scalar, widened
 from ortlite.kernels.numpy.indexing import gather
 from ortlite.kernels.numpy.linear_algebra import matmul
 from ortlite.kernels.numpy.normalization import layer_normalization
@@ -96,6 +96,30 @@ def embed_layer_normalization(
     return y, lengths.astype(np.int32), total
 
 
+@kernel("RotaryEmbedding", domain=DOMAIN)
+def rotary_embedding_by_position(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,  # which ONNX Runtime ignores too
+    is_packed_batching: Literal[0] = 0,
+) -> Array:
+    if positions.ndim < 2:  # the first of consecutive ones
+        positions = scalar(positions, "a starting position") + np.arange(x.shape[-2])
+    width = rotary_embedding_dim or 2 * cos.shape[-1]
+    return rotary_embedding(
+        *(x, cos[:, : width // 2], sin[:, : width // 2], positions),
+        interleaved=interleaved,
+        num_heads=num_heads or x.shape[-1] // (2 * cos.shape[-1]),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
 @kernel("Attention", domain=DOMAIN)
 @widened
 def projected_attention(
@@ -112,6 +136,7 @@ def projected_attention(
     mask_filter_value: float = -10000.0,
     unidirectional: int = 0,
     do_rotary: Literal[0] = 0,
+    rotary_embedding_dim: int = 0,
     past_present_share_buffer: Literal[0] = 0,
     output_count: int,
 ) -> tuple[Array, ...]:
@@ -158,13 +183,18 @@ def multi_head_attention(
             x + part if x.ndim == 3 else x
             for x, part in zip((query, key, value), biases, strict=True)
         )
+    past = 0 if past_key is None else past_key.shape[2]
+    keys = np.arange(past + key.shape[-2])
+    if unidirectional:  # Unlike in ONNX's Attention, the last query sees every key.
+        hidden = keys > past + np.arange(query.shape[1])[:, None]
+        hidden[-1:] = False
+        attention_bias = _biased(np.where(hidden, -np.inf, 0), attention_bias)
     if mask is not None:
-        keys = np.arange(key.shape[-2] + (0 if past_key is None else past_key.shape[2]))
         if mask.shape == (len(query),):  # a length for each sequence
             mask = keys < mask[:, None]
         if mask.ndim not in (2, 3) or mask.shape[-1] != len(keys):
             raise ValueError("the mask must hold lengths, or be [batch, (queries,) keys]")
-        penalty = np.where(mask, 0, mask_filter_value).reshape(len(query), 1, -1, len(keys))
+        penalty = np.where(mask > 0, 0, mask_filter_value).reshape(len(query), 1, -1, len(keys))
         attention_bias = _biased(penalty, attention_bias)
     return attention(
         query,
@@ -176,5 +206,4 @@ def multi_head_attention(
         q_num_heads=num_heads,
         kv_num_heads=num_heads,
         scale=scale or None,
-        is_causal=unidirectional,
     )[:3]

@@ -1,5 +1,6 @@
 """String and label operators that onnx's reference evaluator gets wrong, or lacks."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -11,6 +12,14 @@ from ortlite.kernels.numpy.ml import DOMAIN
 from ortlite.kernels.registry import kernel
 
 
+def _dotted_lower(word: str, /) -> str:
+    return word.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}").replace("İ", "i").lower()
+
+
+def _dotted_upper(word: str, /) -> str:
+    return word.replace("i", "İ").upper()
+
+
 @kernel("StringNormalizer")
 def string_normalizer(
     x: Array,
@@ -20,11 +29,13 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
     locale: str = "",
 ) -> Array:
-    """Case follows Unicode's rules, whatever the locale."""
+    """Case follows Unicode's rules, in which Turkish and Azerbaijani keep the dot of an i."""
     if x.ndim == 0 or x.shape[:-1] not in ((), (1,)):
         raise ValueError("the input must be one row of strings")
-    fold = str if is_case_sensitive else str.lower
-    change = {"LOWER": str.lower, "UPPER": str.upper}.get(case_change_action, str)
+    keeps_dot = re.split("[-_.]", locale)[0].lower() in ("tr", "az")
+    lower, upper = (_dotted_lower, _dotted_upper) if keeps_dot else (str.lower, str.upper)
+    fold = str if is_case_sensitive else lower
+    change = {"LOWER": lower, "UPPER": upper}.get(case_change_action, str)
     dropped = set(map(fold, stopwords))
     kept = [change(word) for word in x.flat if fold(word) not in dropped] or [""]
     return np.array(kept, object).reshape(*x.shape[:-1], -1)

@@ -63,8 +63,8 @@ def test_max_unpool_puts_maxima_back(size):
 
 def test_errors_name_the_fault():
     x = np.ones((1, 1, 3), np.float32)
-    with pytest.raises(Error, match="covers 4 along spatial dimension 0"):
-        pooling.max_pool(x, kernel_shape=[4])
+    with pytest.raises(Error, match="covers 5 along spatial dimension 0"):
+        pooling.max_pool(x, kernel_shape=[5])
     with pytest.raises(Error, match="kernel_shape"):
         pooling.average_pool(x, kernel_shape=[1, 1])
     with pytest.raises(Error, match=r"pads .* must be at most"):

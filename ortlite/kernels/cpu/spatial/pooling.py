@@ -34,6 +34,8 @@ class Pooling(SpatialOperation):
         x, *others = inputs
         with unbindable_on_error():
             stated, axes = self._axes(x.shape)
+        if not all(axis.output for axis in axes):
+            raise UnbindableError
         if not all(map(self._takes_whole, stated, axes)):
             return super().bind(binder, inputs, leaves=leaves)
         reduce = GlobalPooling("ReduceMean" if self._average else "ReduceMax")
