@@ -18,15 +18,10 @@ def test_onnx_node_cases():
         try:
             backend_cases.run_case(case)
         except (ortlite.Error, AssertionError) as error:
-            failures[case.name] = "" if backend_cases.is_known_failure(case) else str(error)
-    unexplained = {name: fault for name, fault in failures.items() if fault}
-    passes = [case for case in cases if case.name not in failures]
-    unaided = [case for case in passes if not backend_cases.uses_reference(case.model.graph)]
-
-    assert len(passes) >= 0.98 * len(cases), unexplained
-    assert len(unaided) >= 0.70 * len(cases)
+            failures[case.name] = str(error)
+    assert {name: failures[name] for name in failures.keys() - backend_cases.FAILING} == {}
     if backend_cases.has_documented_onnx():  # another release has other cases
-        assert not unexplained
+        assert backend_cases.FAILING - failures.keys() == set(), "they pass: take them off the list"
         assert operator_tables.conformance() in operator_tables.PAGE.read_text("utf-8")
 
 

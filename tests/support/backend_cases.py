@@ -1,7 +1,6 @@
 """onnx's backend node cases: how to run one, and which are known to fail."""
 
 import functools
-import re
 import warnings
 
 import numpy as np
@@ -15,32 +14,33 @@ from tests.support.models import assert_same
 # The release that the failures below, and the counts in docs/operators.md, belong to.
 ONNX_RELEASE = "1.24"
 
-_GENERATED_GELU = "The generated `Gelu` is 3e-7 off at -4, where the case allows 2e-7."
+# Each reason, with the exact names of its cases.
 KNOWN_FAILURES = {
-    "test_bernoulli.*": "They expect one particular draw of NumPy's random generator.",
-    "test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": (
-        "The expanded graph takes `Log` of a sum that has already rounded to 1, so it gives 0 "
-        "where the case expects a tiny number."
-    ),
-    "test_geglu(_approximate_none)?_expanded": _GENERATED_GELU,
-    "test_geglu_float16_expanded": _GENERATED_GELU,
-    "test_attention_4d_causal_fp16_expanded": (
-        "Two float16 results are one unit in the last place off, which is more than the case "
-        "allows. ortlite computes Softmax in float32 and rounds once."
-    ),
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "It counts the overhang of `ceil_mode` as padding. ortlite agrees with ONNX Runtime, "
-        "which does not."
-    ),
+    "They expect one particular draw of NumPy's random generator.": [
+        f"test_bernoulli{variant}{form}"
+        for variant in ("", "_double", "_seed")
+        for form in ("", "_expanded")
+    ],
+    "The expanded graph takes `Log` of a sum that has already rounded to 1, so as written it gives "
+    "0. They expect the tiny number that `LogSoftmax` itself gives.": [
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
+        for bits in (16, 32, 64)
+        for axis in (0, 1, -1)
+        for version in ("", "_ver18")
+    ],
+    "Rounding: `1 + erf` cancels in float32, so `Gelu` of -4 is 3e-7 off, and they allow 2e-7.": [
+        f"test_geglu{variant}_expanded" for variant in ("", "_approximate_none", "_float16")
+    ],
+    "Rounding: two float16 results are two units in the last place off. ortlite computes `Softmax` "
+    "in float32 and rounds once.": ["test_attention_4d_causal_fp16_expanded"],
+    "It counts the overhang of `ceil_mode` as padding. ortlite agrees with ONNX Runtime, which "
+    "does not.": ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"],
 }
+FAILING = {name for names in KNOWN_FAILURES.values() for name in names}
 
 
 def has_documented_onnx():
     return onnx.__version__.startswith(f"{ONNX_RELEASE}.")
-
-
-def is_known_failure(case):
-    return any(re.fullmatch(pattern, case.name) for pattern in KNOWN_FAILURES)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The tables of docs/operators.md. `python -m tests.support.operator_tables` writes them."""
 
-import re
 from pathlib import Path
 
 from ortlite.graph.ir import Node
@@ -50,6 +49,10 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def _abridged(names):
+    return f"`{names[0]}`" + (" and the like" if names[1:] else "")
+
+
 def support():
     """From ortlite's registries alone, so it does not depend on the release of onnx."""
     families = _families()
@@ -67,7 +70,7 @@ def support():
 
 def conformance():
     cases, families = backend_cases.load_cases(), _families()
-    passes = [case for case in cases if not backend_cases.is_known_failure(case)]
+    passes = [case for case in cases if case.name not in backend_cases.FAILING]
     unaided = [case for case in passes if not backend_cases.uses_reference(case.model.graph)]
     counts = [
         [what, f"{len(which):,}", f"{len(which) / len(cases):.1%}"]
@@ -78,8 +81,8 @@ def conformance():
         )
     ]
     failures = [
-        [f"`{pattern}`", str(sum(bool(re.fullmatch(pattern, case.name)) for case in cases)), reason]
-        for pattern, reason in backend_cases.KNOWN_FAILURES.items()
+        [_abridged(names), str(len(names)), reason]
+        for reason, names in backend_cases.KNOWN_FAILURES.items()
     ]
     absent = sorted(operator_versions().keys() - families["NumPy"] - families["Reference"])
     names = ", ".join(f"`{domain or 'ai.onnx'}.{op_type}`" for domain, op_type in absent)
