@@ -29,8 +29,6 @@ from ortlite.graph.type_rules import (
 )
 
 _NOTHING = Facts(UNKNOWN)
-_COUNTER = Facts(ValueType("tensor", np.dtype(np.int64)), ())
-_CONDITION = Facts(ValueType("tensor", np.dtype(np.bool_)))
 
 
 def infer_types(graph: Graph) -> dict[str, Facts]:
@@ -131,7 +129,7 @@ def _infer_control_flow(node: Node, inputs: list[Facts], outer: Mapping[str, Fac
         return [Facts(ValueType("sequence", element=result.type)) for result in results]
 
     if node.op_type == "Loop":
-        before, state, after = [_COUNTER, _CONDITION], inputs[2:], []
+        before, state, after = _counter_and_condition(body), inputs[2:], []
     else:
         inputs = inputs if node.version >= 9 else [Facts(each.type) for each in inputs[1:]]
         scanned = node.attributes["num_scan_inputs"]
@@ -154,6 +152,15 @@ def _infer_control_flow(node: Node, inputs: list[Facts], outer: Mapping[str, Fac
         if all(b.shape is not None or a.shape is None for a, b in zip(state, carried, strict=True)):
             return carried + [Facts(result.type) for result in results[len(state) :]]
         state = [Facts(each.type) for each in state]
+
+
+def _counter_and_condition(body: Graph) -> list[Facts]:
+    """A Loop's body may declare either as a vector of one element, and is then given one."""
+    counter, condition, *_ = [len(body.type_of(name).shape or ()) for name in body.inputs] + [0, 0]
+    return [
+        Facts(ValueType("tensor", np.dtype(np.int64)), (1,) * counter),
+        Facts(ValueType("tensor", np.dtype(np.bool_)), (1,) if condition else None),
+    ]
 
 
 def _slice_of(scan: Node, whole: Facts) -> Facts:

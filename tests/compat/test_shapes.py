@@ -61,3 +61,24 @@ def test_a_scalar_input_takes_a_vector_of_one(level):
         assert_same(session.run(["f"], lists), [expected[5]])
     with pytest.raises(ortlite.Error, match=r"'s' has shape \(2,\)"):
         session.run(None, feeds | {"s": np.float32([1, 2])})
+
+
+@pytest.mark.parametrize("level", [0, 99])
+@pytest.mark.parametrize("counter", ["", "[1]"])
+@pytest.mark.parametrize("condition", ["", "[1]"])
+def test_a_loop_gives_its_body_the_ranks_that_it_declares(counter, condition, level):
+    model = parse_model(f"""
+        g (int64 n, bool{condition} go) => (counts, ranks) {{
+            counts, ranks = Loop(n, go) <
+                body = b (int64{counter} i, bool{condition} c) => (bool{condition} d, j, r) {{
+                    d = Identity(c)
+                    j = Neg(i)
+                    s = Shape(i)
+                    r = Size(s)
+                }}>
+        }}""")
+    feeds = {"n": np.array(3), "go": np.ones((1,) if condition else (), bool)}
+    session = ortlite.InferenceSession(
+        model, ortlite.SessionOptions(graph_optimization_level=level)
+    )
+    assert_same(session.run(None, feeds), run_ort(model, feeds))
