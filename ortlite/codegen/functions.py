@@ -14,7 +14,6 @@ from ortlite.codegen.values import Float
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3F3504F3
-_SIGN_BIT = -(2**31)
 
 _EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979311, 0.00829031476)  # ±ln(2)/2
 _ERF_TOP = (1.12837914, 0.193545495, 0.0531018076, 0.00388336438, 0.000284566674, 1.98678286e-06)
@@ -68,11 +67,13 @@ def _log1p(x: Float, terms: int) -> Float:
 
 
 def _saturating(x: Float, edge: float, top: Sequence[float], bottom: Sequence[float]) -> Float:
-    """An odd function that is exactly ±1 beyond `edge`, so that GELU is exactly 0 far out."""
-    square = x * x
+    """An odd function that stays within ±1, and is exactly that far out, where GELU must be 0.
+
+    From `edge` on, the fit is a line through the origin, which passes ±1 at once.
+    """
+    square = (x * x).at_most(edge * edge)
     ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
-    unit = ((x.as_bits() & _SIGN_BIT) | x.filled(1.0).as_bits()).as_float()
-    return unit.where(square > edge * edge, ratio)
+    return ratio.at_least(-1.0).at_most(1.0)
 
 
 def _polynomial(x: Float, coefficients: Sequence[float]) -> Float:

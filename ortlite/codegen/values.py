@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from llvmlite import ir
 
 I1, I32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
-POINTER, VOID = ir.PointerType(), ir.VoidType()
+F64, POINTER, VOID = ir.DoubleType(), ir.PointerType(), ir.VoidType()
 
 # A product and a sum may become one FMA. Nothing looser is allowed: masks hold -inf.
 _FLOAT_FLAGS = ("contract",)
@@ -237,13 +238,16 @@ class Int(Number):
     def to_float(self) -> Float:
         return Float(self.builder, self.builder.sitofp(self.raw, self._retyped(F32)))
 
+    def to_float64(self) -> Float:
+        return Float(self.builder, self.builder.sitofp(self.raw, self._retyped(F64)))
+
     def as_float(self) -> Float:
         """The float32 vector that has these bits."""
         return Float(self.builder, self.builder.bitcast(self.raw, self._retyped(F32)))
 
 
 class Float(Number):
-    """A float32, or a vector of them. Comparisons with NaN are false."""
+    """A float32 unless `widened`, or a vector of them. Comparisons with NaN are false."""
 
     def _arithmetic(self, operation: str, other: Float | float) -> Self:
         emit = getattr(self.builder, f"f{operation}")
@@ -268,6 +272,15 @@ class Float(Number):
         """Unlike `*`, it never becomes part of an FMA."""
         return self.like(self.builder.fmul(self.raw, other.raw))
 
+    def widened(self) -> Float:
+        """As float64, which mixes only with float64 and with Python's numbers."""
+        return self.like(self.builder.fpext(self.raw, self._retyped(F64)))
+
+    def narrowed(self) -> Float:
+        """As float32, which it may be already."""
+        kind = self._retyped(F32)
+        return self if self.raw.type == kind else self.like(self.builder.fptrunc(self.raw, kind))
+
     def opaque(self) -> Float:
         """This value, with its origin hidden. LLVM would make a load of each shuffle of a load."""
         return self._call("arithmetic.fence")
@@ -280,6 +293,9 @@ class Float(Number):
 
     def is_nan(self) -> Mask:
         return ~self.equals(self)
+
+    def is_finite(self) -> Mask:
+        return abs(self) < math.inf
 
     def sqrt(self) -> Float:
         return self._call("sqrt")

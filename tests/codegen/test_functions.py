@@ -45,3 +45,25 @@ def test_exact_where_models_rely_on_it():
     assert apply("exp", [0, -1e4, -np.inf]).tolist() == [1, 0, 0]
     assert apply("erf", [-5, 5, 0]).tolist() == [-1, 1, 0]
     assert apply("tanh", [-10, 1e30, 0]).tolist() == [-1, 1, 0]
+
+
+def neighbours(low, high):
+    """Every float32 from `low` up to `high`."""
+    return np.arange(*np.float32([low, high]).view(np.int32), dtype=np.int32).view(np.float32)
+
+
+@pytest.mark.parametrize(("name", "low", "edge"), [("erf", 3.5, 3.92), ("tanh", 7, 9)])
+def test_saturation_never_overshoots(name, low, edge, target):
+    x = np.append(neighbours(low, edge + 0.1), np.float32([3.9195516, 8.99925, 3e38, np.inf]))
+    for sign in (1, -1):
+        y = sign * apply(name, sign * x)
+        assert y.max() == 1
+        assert (y[x > edge + 1e-4] == 1).all()
+
+
+def test_other_functions_stay_in_their_ranges(target):
+    x = np.random.default_rng(0).integers(2**32, size=1 << 20, dtype=np.uint32).view(np.float32)
+    x = x[~np.isnan(x)]
+    assert 0 <= apply("sigmoid", x).min() < apply("sigmoid", x).max() <= 1
+    assert 0 <= apply("exp", -abs(x)).min() < apply("exp", -abs(x)).max() <= 1
+    assert (apply("softplus", x) >= np.maximum(x, 0)).all()

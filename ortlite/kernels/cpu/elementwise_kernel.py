@@ -17,6 +17,7 @@ from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.expression import Term
 from ortlite.kernels.cpu.formulas import FORMULAS, REDUCTIONS
 from ortlite.kernels.cpu.tiling import LINE, PANEL
+from ortlite.kernels.cpu.totals import LongSum, Total, in_runs
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
@@ -130,14 +131,15 @@ class _Loops:
         with self.code.loop(0, self.rows) as row:
             yield start._replace(row=row), known
 
-    def _inner_loop(self, start: _Position) -> Iterator[_Position]:
+    def _inner_loop(self, start: _Position, totals: Iterable[Total] = ()) -> Iterator[_Position]:
         code = self.code
         if self.form.inner == "rows":
-            with code.loop(0, self.rows) as row:
-                yield start._replace(row=row)
+            yield from (start._replace(row=row) for row in in_runs(code, totals, self.rows))
         elif self.level[self.root]:
-            for lane, mask in code.vectors(self.lanes):
-                yield start._replace(lane=lane, mask=mask)
+            whole = self.lanes & -code.lanes
+            yield from (start._replace(lane=at) for at in in_runs(code, totals, whole, code.lanes))
+            with code.when(whole < self.lanes):
+                yield start._replace(lane=whole, mask=code.first_lanes(self.lanes - whole))
         elif start.mask is None:
             with code.loop(0, self.whole, start.vectors * code.lanes) as lane:
                 yield start._replace(lane=lane)
@@ -152,7 +154,7 @@ class _Loops:
 
     def _reduce(self, level: int, known: _Known, start: _Position) -> None:
         """Make the pass that gives the reductions of `level`."""
-        code, along_lanes = self.code, self.form.inner == "lanes"
+        along_lanes = self.form.inner == "lanes"
         reductions = {
             index: REDUCTIONS[self.terms[index].name]
             for index in self.live
@@ -160,21 +162,30 @@ class _Loops:
         }
         if not reductions:
             return
-        totals = {i: code.variable(self._filled(r.start, start)) for i, r in reductions.items()}
-        for here in self._inner_loop(start):
+        totals = {index: self._total(index, start) for index in reductions}
+        for here in self._inner_loop(start, totals.values()):
             values = self._restored(known, here, level)
             for index, reduction in reductions.items():
                 value = self._compute(self.terms[index].arguments[0], values, here)
                 if along_lanes and here.mask is not None:
                     value = value.where(here.mask, reduction.start)
-                totals[index].set(reduction.combine(totals[index].get(), value))
+                totals[index].add(value)
             if self.saved is not None and self.level[self.saved] + 1 == level:
                 self._store(values[self.saved], here)
         for index, reduction in reductions.items():
-            total = totals[index].get()
+            total = totals[index].result()
             total = total.across(reduction.combine) if along_lanes else total
-            count = self.lanes if along_lanes else self.rows
-            known[index] = total / count.to_float() if reduction.averages else total
+            if reduction.averages:
+                total *= 1.0 / (self.lanes if along_lanes else self.rows).to_float64()
+            known[index] = total.narrowed()
+
+    def _total(self, index: int, start: _Position) -> Total:
+        name, (argument,), _, _ = self.terms[index]
+        reduction = REDUCTIONS[name]
+        initial = self._filled(reduction.start, start)
+        if not reduction.is_sum:
+            return Total(self.code, reduction, initial)
+        return LongSum(self.code, reduction, initial, exact=not _is_magnitude(self.terms[argument]))
 
     def _term_to_save(self) -> int | None:
         """An exponential that the last reduction computes, and from which the result follows.
@@ -252,3 +263,10 @@ class _Loops:
     def _at(self, here: _Position) -> Pointer[Float]:
         start, row_stride = self.result
         return start + here.row * row_stride + here.lane
+
+
+def _is_magnitude(term: Term) -> bool:
+    """Whether it is never negative, as what a Softmax, a variance or a norm adds up."""
+    if term.name in ("Mul", "product"):
+        return term.arguments[0] == term.arguments[1]
+    return term.name in ("Exp", "Abs") or term.attributes == (("exponent", 2.0),)

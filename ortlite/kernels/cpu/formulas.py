@@ -125,6 +125,10 @@ class Reduction(NamedTuple):
     combine: Callable[[Float, Float], Float]
     averages: bool = False
 
+    @property
+    def is_sum(self) -> bool:
+        return self.combine is operator.add
+
 
 REDUCTIONS = {
     "ReduceSum": Reduction(0.0, operator.add),

@@ -5,6 +5,9 @@ This kernel takes any geometry, at one load for each tap. `strips` has a quicker
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 from ortlite.codegen.builder import Code
@@ -23,10 +26,12 @@ from ortlite.kernels.cpu.spatial.strips import (
 )
 from ortlite.kernels.cpu.spatial.taps import Taps, planes_for, split_call, tap_arguments
 from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
+from ortlite.kernels.cpu.totals import LongSum, Total, in_runs
 from ortlite.kernels.cpu.views import ITEM, View
 from ortlite.kernels.windows import Axis
 
 _TOGETHER = 4  # channels in the register tile, which share each tap's masks
+_LONG_SUM = 256  # taps, beyond which a float32 sum may be off by more than 1e-5
 _TASK_ELEMENTS = 4096  # so that the sums stay in the first cache level
 
 
@@ -43,7 +48,8 @@ def add_stencil(
 
     `factors` are contiguous: weights, (channels, taps); or an average's divisors, (1, positions).
     """
-    if in_strips := suits_strips(axes):
+    is_long = STENCILS[kind].is_sum and math.prod(axis.filter for axis in axes) > _LONG_SUM
+    if in_strips := suits_strips(axes) and not is_long:
         tiling, spare = strip_tiling(result.shape, axes, _TASK_ELEMENTS)
     else:
         planes = planes_for(map(Reach.of, axes))
@@ -66,7 +72,7 @@ def add_stencil(
             scratch += min(tiling.height, x.shape[1]) * channels.row_stride
             calls.append(split_call(binder, planes.split, source, channels, tiling.rows))
         taps = tap_arguments(binder, planes, channels, tiling.first_lane)
-        calls.append(Call(_stencil(kind), task + taps))
+        calls.append(Call(_stencil(kind, is_long), task + taps))
     calls += epilogue.calls(binder, tiling, sums, tiling.tile(result))
     binder.stages.append(Stage(tiling.grid, calls, ITEM * scratch))
     whole_planes = tiling.width >= tiling.lane_count
@@ -85,10 +91,11 @@ def _flat_tiling(result: View, *, whole_planes: bool) -> Tiling:
 
 
 @generated
-def _stencil(code: Code, kind: Stencil) -> None:
+def _stencil(code: Code, kind: Stencil, is_long: bool) -> None:
     sums, sums_stride, rows, lanes = code.floats(), code.integer(), code.integer(), code.integer()
     factors, taps = code.floats(), Taps(code)
     reduction, vectors = STENCILS[kind], _vectors(code.target)
+    total_from = functools.partial(LongSum, exact=False) if is_long else Total
 
     with code.loop(0, rows, _TOGETHER) as first:
         # Channels past the last repeat it, and go to spare rows of the sums.
@@ -97,8 +104,8 @@ def _stencil(code: Code, kind: Stencil) -> None:
         weights = [factors + channel * taps.count for channel in channels]
         with code.loop(0, lanes, vectors * code.lanes) as lane:
             start = code.vector(reduction.start)
-            totals = [[code.variable(start) for _ in range(vectors)] for _ in channels]
-            with code.loop(0, taps.count) as tap:
+            totals = [[total_from(code, reduction, start) for _ in range(vectors)] for _ in channels]
+            for tap in in_runs(code, itertools.chain(*totals), taps.count):
                 masks, offset = taps.masks(tap, lane, vectors), taps.offset(tap) + lane
                 for source, weight, row in zip(sources, weights, totals, strict=True):
                     terms = taps.load(source + offset, masks, reduction.start)
@@ -106,10 +113,10 @@ def _stencil(code: Code, kind: Stencil) -> None:
                         factor = code.vector(weight[tap])
                         terms = [term * factor for term in terms]
                     for total, term in zip(row, terms, strict=True):
-                        total.set(reduction.combine(total.get(), term))
+                        total.add(term)
             for n in range(vectors):
                 at = lane + n * code.lanes
-                results = [row[n].get() for row in totals]
+                results = [row[n].result().narrowed() for row in totals]
                 if kind == "average":
                     sizes = (factors + at).load(code.lanes, code.first_lanes(lanes - at))
                     results = [total / sizes for total in results]
