@@ -15,12 +15,14 @@ from ortlite.kernels.convolution_problem import (
     ConvolutionProblem,
     LoopCounts,
 )
+from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.operation import Operation
 from ortlite.kernels.cpu.single import run_single
 from ortlite.kernels.cpu.spatial.convolution import Convolution, suits_patches
 from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases_of
 from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.kernels.numpy.convolution import backward_data, backward_weights, forward
+from ortlite.kernels.sparse.weights import is_finite
 from ortlite.sparse.host import transposed
 
 
@@ -59,16 +61,19 @@ def _apply_weight(
 def _generated(
     counts: LoopCounts, weight: Array | SparseTensor, *, is_forward: bool
 ) -> Operation | None:
-    """Zeros are skipped only in a SparseTensor, so that a dense weight keeps inf * 0 = NaN."""
+    """A dense weight is not searched for zeros: each call packs it anew."""
     if not suits_patches(weight, counts.groups):
         return None
     sparse = isinstance(weight, SparseTensor)
+    zeros = Zeros.ABSENT if sparse else Zeros.PRUNED
     if is_forward:
-        return Convolution("B", weight, counts.groups, lambda *_: counts, sparse=sparse)
+        return Convolution(
+            "B", weight, counts.groups, lambda *_: counts, sparse=sparse, zeros=zeros
+        )
     strides = [axis.stride for axis in counts.axes]
     phases = phases_of(weight.shape[2:], strides, [axis.dilation for axis in counts.axes])
-    if phases is None:
+    if phases is None or not is_finite(weight):
         return None
     return TransposedConvolution(
-        "B", weight, counts.groups, phases, lambda *_: counts, sparse=sparse
+        "B", weight, counts.groups, phases, lambda *_: counts, sparse=sparse, zeros=zeros
     )

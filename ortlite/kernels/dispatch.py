@@ -19,6 +19,7 @@ from ortlite.graph.ir import Node
 from ortlite.graph.schemas import find_schema
 from ortlite.kernels.reference import reference_kernel
 from ortlite.kernels.registry import Kernel, find_kernel
+from ortlite.kernels.sparse.weights import StoredWeight, as_weight
 from ortlite.sparse.host import densify
 
 # What NumPy, or a kernel, raises when operands do not fit the operator or one another.
@@ -77,9 +78,11 @@ class PreparedNode:
             self._sparse = _bind(kernel, self.node)
         result = NotImplemented if self._sparse is None else self._sparse(*inputs)
         self.kept_sparse = result is not NotImplemented
-        if result is not NotImplemented:
-            return result
-        return self._dense(*map(_dense_copy, inputs, self.node.inputs))
+        if result is NotImplemented:
+            return self._dense(*map(_dense_copy, inputs, self.node.inputs))
+        if all(isinstance(x, StoredWeight) for x in inputs if isinstance(x, SparseTensor)):
+            return tuple(map(as_weight, result)) if isinstance(result, tuple) else as_weight(result)
+        return result
 
     def _as_outputs(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
         if any(self.node.outputs[len(results) :]):

@@ -39,7 +39,8 @@ def merge_duplicates(graph: Graph) -> None:
 def _computation(node: Node) -> Hashable:
     attributes = frozenset((name, _fingerprint(value)) for name, value in node.attributes.items())
     outputs = tuple(map(bool, node.outputs))
-    return node.domain, node.op_type, node.version, tuple(node.inputs), outputs, attributes
+    operator = node.domain, node.op_type, node.version, node.written_as
+    return operator, tuple(node.inputs), outputs, attributes
 
 
 def _fingerprint(value: Any) -> Hashable:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.matmul import DynamicProduct, WeightProduct, is_stored_transposed
+from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.packing import PackedWeight, pack, suits_blocks
-from ortlite.optimizer.fusion import candidates, fused, is_dense, is_float32, replace
+from ortlite.optimizer.fusion import candidates, fused, is_dense, is_float32, replace, zeros_of
 from ortlite.optimizer.settings import Settings
 
 
 def fuse_products(graph: Graph, settings: Settings) -> None:
     """A weight is packed once for all that use it the same way, and freed after the last."""
     readers = graph.read_counts()
-    packed: dict[tuple[str, bool], PackedWeight] = {}
+    packed: dict[tuple[str, bool, Zeros], PackedWeight] = {}
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):
         if node.op_type not in ("MatMul", "Gemm") or not is_float32(node.inputs, graph):
@@ -22,10 +23,13 @@ def fuse_products(graph: Graph, settings: Settings) -> None:
         on_left = not _is_weight(b, graph)
         name, other = (a, b) if on_left else (b, a)
         if _is_weight(name, graph) and is_dense(other, graph) and name != other:
-            key = (name, is_stored_transposed(on_left, gemm))
+            key = (name, is_stored_transposed(on_left, gemm), zeros_of(node))
             if key not in packed:
                 packed[key] = pack(
-                    graph.constants[name], transposed=key[1], sparse=settings.sparse_kernels
+                    graph.constants[name],
+                    transposed=key[1],
+                    sparse=settings.sparse_kernels,
+                    zeros=key[2],
                 )
             operation = WeightProduct(name, packed[key], on_left=on_left, gemm=gemm)
             replacements[node] = [fused(node, [node], [other], operation, graph)]

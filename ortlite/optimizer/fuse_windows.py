@@ -17,7 +17,8 @@ from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.entries import dense
-from ortlite.optimizer.fusion import candidates, fused, is_dense, is_float32, replace
+from ortlite.kernels.sparse.weights import is_finite
+from ortlite.optimizer.fusion import candidates, fused, is_dense, is_float32, replace, zeros_of
 from ortlite.optimizer.settings import Settings
 
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
@@ -67,9 +68,9 @@ def _convolution(node: Node, graph: Graph, settings: Settings) -> Operation | No
     if name == node.inputs[0] or not suits_patches(weight, groups):
         return None
     if is_forward:
-        return Convolution(name, weight, groups, lower, sparse=sparse)
+        return Convolution(name, weight, groups, lower, sparse=sparse, zeros=zeros_of(node))
     phases = phases_of(weight.shape[2:], attributes.get("strides"), attributes.get("dilations"))
-    if phases is None:
+    if phases is None or not is_finite(weight):
         return None
     return TransposedConvolution(name, weight, groups, phases, lower, sparse=sparse)
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.operation import FusedNode, Operation
 from ortlite.kernels.dispatch import prepare
+from ortlite.kernels.sparse.weights import skips_absent
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
 
 
@@ -36,6 +38,11 @@ def is_float32(names: Iterable[str], graph: Graph) -> bool:
 def has_one_element(name: str, graph: Graph) -> bool:
     shape = graph.type_of(name).shape
     return shape is not None and all(length == 1 for length in shape)
+
+
+def zeros_of(node: Node) -> Zeros:
+    """Those of a product's or a convolution's weight."""
+    return Zeros.ABSENT if skips_absent(node) else Zeros.PRUNED
 
 
 def fused(

@@ -15,6 +15,7 @@ from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.numpy.relay_sparse import read_filters, read_matrix, without_padding
 from ortlite.kernels.numpy.relay_unary import DOMAIN
 from ortlite.kernels.sparse.entries import dense
+from ortlite.kernels.sparse.weights import RELAY_PRODUCTS
 from ortlite.optimizer.emitter import Emitter
 from ortlite.sparse.host import from_linear_entries, linear_entries, transposed
 
@@ -39,6 +40,8 @@ def lower_relay(graph: Graph) -> None:
             emit.nodes.append(node)
         # A lowered node tells the next its operand's shape, which the three arrays do not give.
         for new in emit.nodes[first:]:
+            if new is not node and new.op_type in ("MatMul", "Gemm", "Conv"):
+                new.written_as = node.op_type  # which keeps its weight sparse by type
             for name in graph.constants.keys() & new.inputs:
                 facts[name] = Facts.of_constant(graph.constants[name])
             facts.update(zip(new.outputs, infer_node(new, facts), strict=True))
@@ -53,7 +56,7 @@ def _lowered(node: Node, facts: dict[str, Facts], emit: Emitter) -> str | None:
         return None
     if node.op_type in _TWINS:
         return emit(_TWINS[node.op_type], node.inputs[0])
-    is_product = node.op_type in ("sparse_dense", "sparse_dense_padded", "sparse_conv2d")
+    is_product = node.op_type in RELAY_PRODUCTS
     if not is_product or any(name not in emit.graph.constants for name in node.inputs[1:] if name):
         return None
     if not x.shape or emit.graph.type_of(node.inputs[1]).dtype != np.float32:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
+from ortlite.framework.arrays import address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
+from ortlite.kernels.sparse.weights import as_weight, skips_absent
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
@@ -30,12 +33,17 @@ class NumpyStep(Step):
         self._weights = {n: graph.constants[n] for n in self.inputs if _is_weight(n, graph)}
         candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
         self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
+        self._stored_sparse = [] if skips_absent(node) else _stored_sparse(node, graph)
         self._reason = reason or _why_not_generated(node, graph, settings)
         self._row: ExplainRow | None = None
 
     def run(self, values: Values, context: RunContext) -> None:
         node = self._node
-        results = self._prepared(*[values[name] if name else None for name in node.inputs])
+        operands = [values[name] if name else None for name in node.inputs]
+        for position, default in self._stored_sparse:
+            if default is None or _is_view_of(operands[position], default):
+                operands[position] = as_weight(operands[position])
+        results = self._prepared(*operands)
         if len(results) == 1:
             values[node.outputs[0]] = results[0]
         else:
@@ -74,6 +82,23 @@ class NumpyStep(Step):
             weight_bytes=sum(weight.nbytes for weight in weights),
             reason=slow if self._prepared.kind == "reference" else self._reason,
         )
+
+
+def _stored_sparse(node: Node, graph: Graph) -> list[tuple[int, SparseTensor | None]]:
+    """The positions of sparse initializers, each with its value if a feed may override that."""
+    found: list[tuple[int, SparseTensor | None]] = []
+    for position, name in enumerate(node.inputs):
+        if isinstance(graph.constants.get(name), SparseTensor):
+            found.append((position, None))
+        elif isinstance(default := graph.defaults.get(name), SparseTensor):
+            found.append((position, default))
+    return found
+
+
+def _is_view_of(value: Any, stored: SparseTensor) -> bool:
+    if not isinstance(value, SparseTensor):
+        return False
+    return address_of(value.values.numpy()) == address_of(stored.values.numpy())
 
 
 def _is_weight(name: str, graph: Graph) -> bool:

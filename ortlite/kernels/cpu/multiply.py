@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
-from ortlite.codegen.script import Argument, Call, Linear, Stage
+from ortlite.codegen.script import FAULT, Argument, Call, Linear, Stage
 from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.copying import copy_kernel
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
+from ortlite.kernels.cpu.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.tiles import BLOCK, SPARE_ROWS, dense_tile, lane_step
@@ -26,6 +27,7 @@ from ortlite.kernels.cpu.views import ITEM, View
 
 SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
+_FAULT = Linear(0, slot=FAULT)
 
 CACHED_LANES = 4 * PANEL  # With more tokens than this, activations outgrow the caches.
 _CACHED_FEATURES = 1 << 16  # More elements than this have left the second level when they are read.
@@ -48,20 +50,25 @@ class Product(Operation):
 
 
 class Factor(NamedTuple):
-    """The side of a product that is broadcast: a tile, and the arguments of its own."""
+    """The side of a product that is broadcast: a tile, and the arguments of its own.
+
+    A `remedy` follows the tile on a slice that holds inf or NaN. It takes a TileTask, the address
+    of the fault, and those arguments.
+    """
 
     tile: Kernel
     arguments: Sequence[Argument]
     depth: int
     block: int
+    remedy: Kernel | None = None
 
 
 class Filler(NamedTuple):
     """The side that lies along the lanes.
 
-    `kernel(first feature, features, slice, lanes, *arguments)` fills rows of the slice, which are
-    PANEL apart. It writes finite numbers, or nothing, after `lanes`. With no kernel, the one
-    argument is the address of such rows for all features.
+    `kernel(first feature, features, slice, lanes, report, *arguments)` fills rows of the slice,
+    which are PANEL apart. A Witness of them reports to that address; 0 says that nobody asks.
+    With no kernel, the one argument is the address of such rows for all features.
     """
 
     kernel: Kernel | None
@@ -73,7 +80,8 @@ def packed_factor(
     binder: Binder, weight: PackedWeight, first_row: Linear, *, one_token: bool = False
 ) -> Factor:
     slots = [binder.slot_at(address) for address in weight.addresses]
-    return Factor(*weight.tile(first_row, slots, one_token=one_token), weight.depth, weight.block)
+    tile = weight.tile(first_row, slots, one_token=one_token)
+    return Factor(*tile, weight.depth, weight.block, weight.remedy(one_token=one_token))
 
 
 def strided_factor(rows: Tile, depth: int) -> Factor:
@@ -108,8 +116,8 @@ def multiply_call(
     ]
     for tile in ahead:
         arguments += tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
-    arguments += (*factor.arguments, *filler.arguments)
-    return Call(_multiply(factor.tile, filler.kernel), arguments)
+    arguments += (_FAULT if factor.remedy else 0, *factor.arguments, *filler.arguments)
+    return Call(_multiply(factor.tile, filler.kernel, factor.remedy), arguments)
 
 
 def panel_lanes(lanes: int) -> int:
@@ -169,13 +177,13 @@ def add_vector_product(
     """Add the stage for one token. The views have shape (1, depth) and (1, rows)."""
     rows = product_tiling((weight.rows, 1), weight, binder.threads).height
     tiling = Tiling(result.shape, 1, rows)
-    tile, tile_arguments, *_ = packed_factor(binder, weight, tiling.first_lane, one_token=True)
+    factor = packed_factor(binder, weight, tiling.first_lane, one_token=True)
     source = tiling.tile(features, all_lanes=True)
     arguments = (weight.depth, weight.block, _SLICE.address, SUMS.address, tiling.lanes)
     calls = [
         Call(
-            _multiply_vector(tile),
-            [*arguments, source.address, source.lane_stride, *tile_arguments],
+            _multiply_vector(factor.tile, factor.remedy),
+            [*arguments, source.address, source.lane_stride, _FAULT, *factor.arguments],
         )
     ]
     calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
@@ -183,9 +191,9 @@ def add_vector_product(
 
 
 @generated
-def _multiply_vector(code: Code, tile: Kernel) -> None:
+def _multiply_vector(code: Code, tile: Kernel, remedy: Kernel | None) -> None:
     depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
-    rows, features, stride = code.integer(), code.floats(), code.integer()
+    rows, features, stride, fault = code.integer(), code.floats(), code.integer(), code.integer()
     tile_arguments = [code.integer() for _ in range(tile.argument_count - 6)]
 
     slice_[block] = 0.0
@@ -195,17 +203,25 @@ def _multiply_vector(code: Code, tile: Kernel) -> None:
         count = (depth - first).at_most(block)
         with code.loop(0, count) as feature:
             slice_[feature] = features[(first + feature) * stride]
-        code.call(tile, first // block, count, slice_, sums, 1, rows, *tile_arguments)
+        task = (first // block, count, slice_, sums, code.constant(1), rows)
+        code.call(tile, *task, *tile_arguments)
+        if remedy is not None:
+            witness = Witness(code)
+            for offset, mask in code.vectors(count):
+                witness.see([(slice_ + offset).load(code.lanes, mask)])
+            with code.when(witness.suspects()):
+                code.call(remedy, *task, fault, *tile_arguments)
 
 
 @generated
-def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
+def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | None) -> None:
     depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
     lanes, rows = code.integer(), code.integer()
     features, feature_stride = code.floats(), code.integer()
-    destination, result_stride = code.floats(), code.integer()
+    destination, result_stride, fault = code.floats(), code.integer(), code.integer()
     tile_arguments = [code.integer() for _ in range(tile.argument_count - 12)]
-    filler_arguments = [code.integer() for _ in range(filler.argument_count - 4 if filler else 1)]
+    filler_arguments = [code.integer() for _ in range(filler.argument_count - 5 if filler else 1)]
+    report = code.local(code.lanes // 2).as_floats()
 
     for lane in range(0, PANEL, code.lanes):
         (slice_ + block * PANEL + lane).store(code.vector(0.0))
@@ -215,12 +231,17 @@ def _multiply(code: Code, tile: Kernel, filler: Kernel | None) -> None:
         if filler is None:
             slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
         else:
-            code.call(filler, first, count, slice_, lanes, *filler_arguments)
+            code.call(
+                filler, first, count, slice_, lanes, report if remedy else 0, *filler_arguments
+            )
         next_count = (depth - first - block).at_most(block).where(features.address() > 0, 0)
         next_slice = (features + (first + block) * feature_stride, feature_stride, next_count)
         results = (destination + number * share * result_stride, result_stride, share)
         task = (number, count, slice_, sums, lanes, rows)
         code.call(tile, *task, *next_slice, *results, *tile_arguments)
+        if remedy is not None:
+            with code.when(is_suspect(report.load(code.lanes))):
+                code.call(remedy, *task, fault, *tile_arguments)
 
 
 class _Fill:
@@ -228,14 +249,14 @@ class _Fill:
 
     def __init__(self, code: Code) -> None:
         first, self.count = code.integer(), code.integer()
-        self.slice, self.lanes, start = code.floats(), code.integer(), code.floats()
-        self.row_stride, self.lane_stride = code.integer(), code.integer()
+        self.slice, self.lanes, self.report = code.floats(), code.integer(), code.floats()
+        start, self.row_stride, self.lane_stride = code.floats(), code.integer(), code.integer()
         self.source = start + first * self.row_stride
 
 
 @generated
 def _fill_by_rows(code: Code) -> None:
-    fill = _Fill(code)
+    fill, witness = _Fill(code), Witness(code)
     for vectors, last_mask in code.vector_counts(fill.lanes, PANEL // code.lanes):
         *whole, last = range(0, vectors * code.lanes, code.lanes)
         masks = {**dict.fromkeys(whole), last: last_mask}
@@ -244,6 +265,8 @@ def _fill_by_rows(code: Code) -> None:
             loaded = {lane: (source + lane).load(code.lanes, mask) for lane, mask in masks.items()}
             for lane, vector in loaded.items():
                 (result + lane).store(vector)
+            witness.see(list(loaded.values()))
+    witness.report(fill.report)
 
 
 @generated
@@ -255,3 +278,10 @@ def _fill_by(code: Code, copy: Kernel) -> None:
         (fill.slice + row * PANEL + last).store(code.vector(0.0))
     source = (fill.source, fill.row_stride, fill.lane_stride)
     code.call(copy, *source, fill.slice, PANEL, 1, fill.count, fill.lanes)
+    witness = Witness(code)
+    with code.when(fill.report.address() > 0):
+        for vectors, _ in code.vector_counts(fill.lanes, PANEL // code.lanes):
+            with code.loop(0, fill.count) as row:
+                start = fill.slice + row * PANEL
+                witness.see([(start + n * code.lanes).load(code.lanes) for n in range(vectors)])
+    witness.report(fill.report)

@@ -21,6 +21,7 @@ from ortlite.framework.rounding import divide_up, round_up
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.copying import copy_stage
+from ortlite.kernels.cpu.non_finite import Zeros, give_up, multiply_pruned
 from ortlite.kernels.cpu.tiles import BLOCK, GROUP, ROW_SCALE, dense_tile, sparse_tile
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.kernels.cpu.vector_tiles import dense_vector_tile, sparse_vector_tile
@@ -48,7 +49,7 @@ class PackedWeight(ABC):
         self.rows, self.depth, self.chunk, self.density = rows, depth, chunk, density
         self.block = even_piece(depth, BLOCK)
         self.block_count = divide_up(depth, self.block)
-        self.reason = ""
+        self.reason, self.zeros = "", Zeros.PRUNED
 
     @abstractmethod
     def tile(
@@ -59,9 +60,16 @@ class PackedWeight(ABC):
         There is one of `slots` for each address.
         """
 
+    def remedy(self, *, one_token: bool = False) -> Kernel | None:
+        """What must follow the tile on a slice that holds inf or NaN."""
+        if self.zeros is Zeros.MIXED:
+            return give_up()
+        skips_pruned = self.kind == "sparse" and self.zeros is Zeros.PRUNED
+        return multiply_pruned(one_token) if skips_pruned else None
+
     def form(self) -> Hashable:
         """Weights of one form take the same tile and tasks, whatever lies at their addresses."""
-        return self.kind, self.rows, self.depth, self.chunk
+        return self.kind, self.rows, self.depth, self.chunk, self.zeros
 
     @abstractmethod
     def unpack(self) -> Constant:
@@ -69,11 +77,17 @@ class PackedWeight(ABC):
 
 
 def pack(
-    matrix: Constant, *, transposed: bool, sparse: bool = True, chunk: int = 0
+    matrix: Constant,
+    *,
+    transposed: bool,
+    sparse: bool = True,
+    zeros: Zeros = Zeros.PRUNED,
+    chunk: int = 0,
 ) -> PackedWeight:
     """Pack a float32 matrix that is rows by depth, or depth by rows if `transposed`.
 
-    It is packed sparse if `sparse` allows that and it pays. `chunk` is at most 768.
+    It is packed sparse if `sparse` allows that, and it pays or its zeros must not be multiplied.
+    `chunk` is at most 768.
     """
     if (
         isinstance(matrix, np.ndarray)
@@ -82,17 +96,19 @@ def pack(
     ):
         matrix, transposed = matrix.T, not transposed
     density = count_nonzeros(matrix) / math.prod(matrix.shape)
-    zeros, needed = f"{1 - density:.0%} zeros", f"{1 - BREAK_EVEN_DENSITY:.0%}"
+    share, needed = f"{1 - density:.0%} zeros", f"{1 - BREAK_EVEN_DENSITY:.0%}"
     weight: PackedWeight
-    if sparse and density <= BREAK_EVEN_DENSITY:
+    has_absent = zeros is Zeros.ABSENT and density < 1
+    if sparse and (density <= BREAK_EVEN_DENSITY or has_absent):
         weight = SparseWeight(as_csr(matrix), transposed, chunk, density)
-        weight.reason = f"{zeros}, which the sparse kernel skips"
+        weight.reason = f"{share}, which the sparse kernel skips"
     else:
         array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
         weight = DenseWeight(array.T if transposed else array, chunk, density)
-        weight.reason = f"{zeros}; the sparse kernel is quicker from {needed}"
+        weight.reason = f"{share}; the sparse kernel is quicker from {needed}"
     if not sparse:
         weight.reason = "sparse_kernels is 'off'"
+    weight.zeros = zeros
     return weight
 
 

@@ -118,23 +118,24 @@ class SparseGroups:
 
     def __init__(self, code: Code, task: TileTask, sums_pitch: int) -> None:
         self._code, self._task, self._sums_pitch = code, task, sums_pitch
-        first_row, self._chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
+        first_row, self.chunk_rows, chunk_count = code.integer(), code.integer(), code.integer()
         self._heads, starts = code.integers(np.uint16), code.integers()
         self.values, self.column_bytes = code.floats(), code.integers(np.uint8)
-        self._first_chunk = task.block * chunk_count + first_row // self._chunk_rows
+        self._first_chunk = task.block * chunk_count + first_row // self.chunk_rows
         self.first_entry = starts[self._first_chunk]
 
     def columns(self, entry: Int) -> Int:
         """A byte for each row of a group, from one load, since loads are what limits the tiles."""
         return (self.column_bytes + entry).as_integers(np.uint32)[0]
 
-    def __iter__(self) -> Iterator[Group]:
-        """Empty groups come only in the first block, which must write every sum."""
+    def each(self, *, with_empty: bool = False) -> Iterator[Group]:
+        """Empty groups always come in the first block, which must write every sum."""
         code, task = self._code, self._task
-        head_words = (self._chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
+        head_words = (self.chunk_rows + (GROUP - 1)) // GROUP * (GROUP + 1)
         heads = code.variable(self._heads + self._first_chunk * head_words)
-        entry, shortest = code.variable(self.first_entry), task.block.at_most(1).in_register()
-        with code.loop(0, task.rows, self._chunk_rows) as chunk_start:
+        entry = code.variable(self.first_entry)
+        shortest = 0 if with_empty else task.block.at_most(1).in_register()
+        with code.loop(0, task.rows, self.chunk_rows) as chunk_start:
             sums = (task.sums + chunk_start * self._sums_pitch).in_register()
             with code.loop(0, head_words, GROUP + 1) as offset:
                 head, start = heads.get() + offset, entry.get()
@@ -159,7 +160,7 @@ def sparse_tile(code: Code, same_columns: bool) -> None:
             together //= 2
         short_of_loads = together == GROUP and vectors > 1 and not same_columns
         upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
-        for group in groups:
+        for group in groups.each():
             lookahead.fetch_row()
             with code.loop(0, GROUP, together) as first:
                 registers = _Registers(code, together, vectors)

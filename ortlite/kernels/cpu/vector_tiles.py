@@ -24,7 +24,7 @@ def sparse_vector_tile(code: Code) -> None:
     groups = SparseGroups(code, task, sums_pitch=1)
     has_lookup = code.lanes == 16 and host_features().get("avx512f")
     table = [(task.slice + at).load(16) for at in range(0, BLOCK, 16)] if has_lookup else []
-    for group in groups:
+    for group in groups.each():
         totals = (
             _by_lookup(code, groups, group, table)
             if table

@@ -18,6 +18,7 @@ from ortlite.kernels.sparse.entries import (
     dense,
     is_better_dense,
 )
+from ortlite.kernels.sparse.weights import StoredWeight, as_weight, is_finite, with_pruned_terms
 from ortlite.sparse.host import (
     as_csr,
     from_linear_entries,
@@ -47,7 +48,8 @@ def product(
             f" a {depth}×{columns} one"
         )
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
-        if not _fills_the_result(a, b, rows, inner, columns):
+        # The zeros of a dense copy would make NaN of an infinity.
+        if not _fills_the_result(a, b, rows, inner, columns) or not is_finite(a):
             return _sparse_times_sparse(a, transpose_a, b, transpose_b)
         b = dense(b)
     check_allocation((rows, columns), a.dtype, "the product")
@@ -56,6 +58,27 @@ def product(
     if isinstance(b, SparseTensor):
         return _sparse_times_dense(b, not transpose_b, a if transpose_a else a.T).T
     return np.asarray((a.T if transpose_a else a) @ (b.T if transpose_b else b))
+
+
+def _full_product(
+    a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool = False
+) -> Operand:
+    """`product`, in which a weight's absent entries count as the zeros that they are."""
+    result = product(a, b, transpose_a, transpose_b)
+    if isinstance(a, StoredWeight):
+        result = with_pruned_terms(result, b, a, (transpose_b, transpose_a), on_left=True)
+    if isinstance(b, StoredWeight):
+        result = with_pruned_terms(result, a, b, (transpose_a, transpose_b), on_left=False)
+    return result
+
+
+def _reshaped(x: Operand, shape: Shape) -> Operand:
+    return _like(x, reshaped(x, shape))
+
+
+def _like(original: Operand, part: Operand) -> Operand:
+    """What is cut or folded from a weight is a weight too."""
+    return as_weight(part) if isinstance(original, StoredWeight) else part
 
 
 def _fills_the_result(
@@ -109,11 +132,11 @@ def matmul(a: Operand, b: Operand) -> Operand:
     columns = b.shape[-1:] if b.ndim > 1 else ()
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if b.ndim == 1:
-        b = reshaped(b, (*b.shape, 1))
+        b = _reshaped(b, (*b.shape, 1))
     if b.ndim == 2:
-        result = product(reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b)
+        result = _full_product(_reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b)
     else:
-        result = _batched_product(reshaped(a, (1, *a.shape)) if a.ndim == 1 else a, b, batch)
+        result = _batched_product(_reshaped(a, (1, *a.shape)) if a.ndim == 1 else a, b, batch)
     return reshaped(result, (*batch, *rows, *columns))
 
 
@@ -123,7 +146,7 @@ def _batched_product(a: Operand, b: Operand, batch: Shape) -> Array:
     result = np.empty(shape, a.dtype)
     lefts, rights = (np.broadcast_to(_matrices(x), batch) for x in (a, b))
     for index in np.ndindex(batch):
-        result[index] = dense(product(lefts[index], rights[index]))
+        result[index] = dense(_full_product(lefts[index], rights[index]))
     return result
 
 
@@ -139,7 +162,7 @@ def _matrices(x: Operand) -> Array:
     for number, index in enumerate(np.ndindex(matrices.shape)):
         part = slice(*positions.searchsorted([number * size, (number + 1) * size]))
         matrix = from_linear_entries(positions[part] - number * size, values[part], x.shape[-2:])
-        matrices[index] = as_csr(matrix)
+        matrices[index] = _like(x, as_csr(matrix))
     return matrices
 
 
@@ -164,7 +187,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Operand:
-    result = _scaled(product(a, b, bool(transA), bool(transB)), alpha)
+    result = _scaled(_full_product(a, b, bool(transA), bool(transB)), alpha)
     if c is None or beta == 0:
         return result
     if np.broadcast_shapes(result.shape, c.shape) != result.shape:
@@ -176,4 +199,4 @@ def gemm(
 def sparse_to_dense_matmul(
     a: Operand, b: Operand, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Array:
-    return dense(gemm(a, b, alpha=alpha, transA=transA, transB=transB))
+    return dense(_scaled(product(a, b, bool(transA), bool(transB)), alpha))

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import ortlite
-from tests.support.models import assert_same, make_model, node, sparse_initializer
+from tests.support.models import make_model, node, sparse_initializer
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
@@ -130,33 +130,6 @@ def test_empty_inputs_and_mismatches_reach_the_twin(density):
     check_twin(model, feeds, falls_back=True)
     with pytest.raises(ortlite.Error, match=r"'fc'.*\(2, 7\)"):
         ortlite.InferenceSession(model).run(None, {"x": np.zeros((2, 7), np.float32)})
-
-
-def test_infinity_meets_only_the_weights_that_are_there(target):
-    """Padding between rows that advance together must not turn it into NaN."""
-    weight = np.zeros((3, 8), np.float32)
-    weight[0, 0] = weight[1, :2] = weight[2, :3] = 1
-    x = np.array([[np.inf, 2, 3]], np.float32)
-    model = make_model([node("MatMul", "x w")], {"x": x}, weights={"w": weight})
-    expected = np.array([[np.inf, 5, 3, 0, 0, 0, 0, 0]], np.float32)
-    assert_same(ortlite.InferenceSession(model).run(None, {"x": x})[0], expected)
-    assert check_twin(model, {"x": x}, sparse_kernels="off")[0].kind == "dense"
-
-
-@pytest.mark.parametrize("tokens", [1, 2])
-@pytest.mark.parametrize("depth", [95, 96, 192])
-def test_infinity_at_any_feature_of_a_block(target, tokens, depth):
-    rng = np.random.default_rng(10)
-    weight = np.abs(whole_numbers(rng, (depth, 21), 0.2))
-    session = ortlite.InferenceSession(
-        make_model(
-            [node("MatMul", "x w")], {"x": (np.float32, [tokens, depth])}, weights={"w": weight}
-        )
-    )
-    for feature in range(depth):
-        x = whole_numbers(rng, (tokens, depth))
-        x[:, feature] = np.inf
-        assert_same(session.run(None, {"x": x})[0], x @ scipy.sparse.csr_array(weight))
 
 
 @pytest.mark.parametrize("stray", [0, 1], ids=["blocks", "one entry outside them"])

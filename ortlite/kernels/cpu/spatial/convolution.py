@@ -16,6 +16,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.matmul import multiply_along
 from ortlite.kernels.cpu.multiply import Product
+from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.operation import InputAxes
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.spatial.operation import (
@@ -30,8 +31,9 @@ from ortlite.kernels.cpu.spatial.planes import MAX_RANK, MAX_TAPS, Reach
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.views import View
+from ortlite.kernels.sparse.weights import is_finite
 from ortlite.kernels.windows import Axis
-from ortlite.sparse.host import reshaped
+from ortlite.sparse.host import count_nonzeros, reshaped
 
 # The loop counts for the shapes of an input and a weight.
 Lowering: TypeAlias = Callable[[Shape, Shape], LoopCounts]
@@ -49,12 +51,21 @@ class Convolution(SpatialOperation):
     """`weight` is KCYX. A group of one channel in and one out is a stencil, any other a product."""
 
     def __init__(
-        self, name: str, weight: Constant, groups: int, lower: Lowering, *, sparse: bool = True
+        self,
+        name: str,
+        weight: Constant,
+        groups: int,
+        lower: Lowering,
+        *,
+        sparse: bool = True,
+        zeros: Zeros = Zeros.PRUNED,
     ) -> None:
         self._name, self._shape, self._lower = name, weight.shape, lower
         matrix = reshaped(weight, (weight.shape[0], math.prod(weight.shape[1:])))
-        depthwise = weight.shape[:2] == (groups, 1)
-        self._weight = pack_groups(matrix, groups, sparse=sparse and not depthwise)
+        # A stencil multiplies every weight, but not with every row of padding.
+        depthwise = weight.shape[:2] == (groups, 1) and is_finite(weight)
+        depthwise &= zeros is Zeros.PRUNED or count_nonzeros(weight) == weight.size
+        self._weight = pack_groups(matrix, groups, sparse=sparse and not depthwise, zeros=zeros)
         self._filters = np.ascontiguousarray(self._weight.unpack()) if depthwise else None
         self.reason = self._weight.reason
         if depthwise:

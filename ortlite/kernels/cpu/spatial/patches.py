@@ -15,6 +15,7 @@ from ortlite.kernels.cpu.multiply import (
     product_tiling,
     strided_factor,
 )
+from ortlite.kernels.cpu.non_finite import Witness, Zeros
 from ortlite.kernels.cpu.packing import PackedWeight, pack
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
@@ -26,11 +27,13 @@ _SPLIT_ELEMENTS = 16384  # in one task
 _LARGEST_CHUNK = 192
 
 
-def pack_groups(matrix: Constant, groups: int, *, sparse: bool) -> PackedWeight:
+def pack_groups(matrix: Constant, groups: int, *, sparse: bool, zeros: Zeros) -> PackedWeight:
     """Pack the groups' rows, one group after another, so that no chunk of rows spans two."""
     rows = matrix.shape[0] // groups
     chunk = next(size for size in range(min(rows, _LARGEST_CHUNK), 0, -1) if rows % size == 0)
-    return pack(matrix, transposed=False, sparse=sparse, chunk=chunk if groups > 1 else 0)
+    return pack(
+        matrix, transposed=False, sparse=sparse, zeros=zeros, chunk=chunk if groups > 1 else 0
+    )
 
 
 def multiply_patches(
@@ -81,7 +84,7 @@ def _split(binder: Binder, split: Split, x: View) -> View:
 def _gather_patches(code: Code) -> None:
     """Goes tap by tap, since the rows of one tap share their masks."""
     first, count, slice_, lanes = code.integer(), code.integer(), code.floats(), code.integer()
-    taps = Taps(code)
+    report, taps, witness = code.floats(), Taps(code), Witness(code)
     first_channel = first // taps.count
     first_tap = first - first_channel * taps.count
 
@@ -93,6 +96,9 @@ def _gather_patches(code: Code) -> None:
             masks = taps.masks(tap, 0, vectors)
             source = code.variable(taps.source + (channel * taps.channel_stride + taps.offset(tap)))
             with code.loop(first_row, count, taps.count) as row:
-                for n, vector in enumerate(taps.load(source.get(), masks)):
+                loaded = taps.load(source.get(), masks)
+                for n, vector in enumerate(loaded):
                     (slice_ + row * PANEL + code.lanes * n).store(vector)
+                witness.see(loaded)
                 source.set(source.get() + taps.channel_stride)
+    witness.report(report)

@@ -104,7 +104,9 @@ def _stencil(code: Code, kind: Stencil, is_long: bool) -> None:
         weights = [factors + channel * taps.count for channel in channels]
         with code.loop(0, lanes, vectors * code.lanes) as lane:
             start = code.vector(reduction.start)
-            totals = [[total_from(code, reduction, start) for _ in range(vectors)] for _ in channels]
+            totals = [
+                [total_from(code, reduction, start) for _ in range(vectors)] for _ in channels
+            ]
             for tap in in_runs(code, itertools.chain(*totals), taps.count):
                 masks, offset = taps.masks(tap, lane, vectors), taps.offset(tap) + lane
                 for source, weight, row in zip(sources, weights, totals, strict=True):

@@ -22,6 +22,7 @@ from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.packing import PackedWeight
 from ortlite.kernels.cpu.spatial.convolution import Lowering
 from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
@@ -65,7 +66,10 @@ def phases_of(filter: Shape, strides: Ints, dilations: Ints) -> list[Phases] | N
 
 
 class TransposedConvolution(SpatialOperation):
-    """`weight` is the forward convolution's, KCYX: its K counts this operation's input channels."""
+    """`weight` is the forward convolution's, KCYX: its K counts this operation's input channels.
+
+    It must be finite, since the phases pad their input with zeros that the operator does not have.
+    """
 
     def __init__(
         self,
@@ -76,10 +80,13 @@ class TransposedConvolution(SpatialOperation):
         lower: Lowering,
         *,
         sparse: bool = True,
+        zeros: Zeros = Zeros.PRUNED,
     ) -> None:
         self._name, self._original, self._phases, self._lower = name, weight, phases, lower
         matrix = _by_phase(weight, groups, phases)
-        self._weight = pack_groups(matrix, groups, sparse=sparse)
+        if zeros is Zeros.PRUNED and matrix.size > weight.size:  # taps that a phase does not use
+            zeros = Zeros.MIXED
+        self._weight = pack_groups(matrix, groups, sparse=sparse, zeros=zeros)
         self._weight.density *= math.prod(matrix.shape) / math.prod(weight.shape)
         self.reason = f"by phase; {self._weight.reason}"
 
