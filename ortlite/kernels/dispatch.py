@@ -17,6 +17,7 @@ from ortlite.framework.status import Error, StatusCode, invalid_graph
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.graph.schemas import find_schema
+from ortlite.kernels.broadcasting import broadcasts_one_way, broadcasts_to
 from ortlite.kernels.reference import reference_kernel
 from ortlite.kernels.registry import Kernel, find_kernel
 from ortlite.kernels.sparse.weights import StoredWeight, as_weight
@@ -42,7 +43,7 @@ class PreparedNode:
     a view of one, and may be read-only.
     """
 
-    __slots__ = ("_dense", "_output_count", "_sparse", "kept_sparse", "kind", "node")
+    __slots__ = ("_dense", "_one_way", "_output_count", "_sparse", "kept_sparse", "kind", "node")
 
     def __init__(
         self, node: Node, kind: Literal["numpy", "reference"], dense: Callable[..., Any]
@@ -53,10 +54,13 @@ class PreparedNode:
         self._dense = dense
         self._sparse: Callable[..., Any] | None = None  # found when first needed
         self._output_count = len(node.outputs)
+        self._one_way = broadcasts_one_way(node)
 
     @np.errstate(all="ignore")  # ONNX arithmetic gives inf and NaN silently
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         try:
+            if self._one_way:
+                self._check_one_way(*inputs)
             for value in inputs:
                 if isinstance(value, SparseTensor):
                     result = self._run_sparse(inputs)
@@ -72,6 +76,11 @@ class PreparedNode:
         if type(result) is np.ndarray and self._output_count == 1:
             return (result,)
         return self._as_outputs(result if isinstance(result, tuple) else (result,))
+
+    def _check_one_way(self, first: Any, *others: Any) -> None:
+        for name, other in zip(self.node.inputs[1:], others, strict=False):
+            if other is not None and not broadcasts_to(other.shape, first.shape):
+                raise ValueError(f"{name!r} does not broadcast to {first.shape}")
 
     def _run_sparse(self, inputs: tuple[Any, ...]) -> Any:
         if self._sparse is None and (kernel := find_kernel(self.node, "sparse")) is not None:

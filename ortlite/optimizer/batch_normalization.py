@@ -1,10 +1,13 @@
-"""Spell inference's BatchNormalization as a product and a sum, which fold and fuse."""
+"""Spell inference's BatchNormalization in basic arithmetic, which folds and fuses."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node
+
+_PARTS = {"Sub": "mean", "Mul": "factor", "Add": "shift"}
+_NEAR_ZERO = 16  # deviations; a mean further out is taken off first, or it would swamp the digits
 
 
 def expand_batch_normalization(graph: Graph) -> None:
@@ -25,16 +28,21 @@ def _expanded(graph: Graph, node: Node) -> list[Node] | None:
 
     scale, bias, mean, variance = statistics
     with np.errstate(all="ignore"):
-        factor = scale / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
-        terms = [term.astype(x.dtype) for term in (factor, bias - mean * factor)]
-    if not np.isfinite(terms).all():
+        deviation = np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+        factor = scale / deviation
+        steps = {"Mul": factor, "Add": bias - mean * factor}
+        if (abs(mean) > _NEAR_ZERO * deviation).any():
+            steps = {"Sub": mean, "Mul": factor, "Add": bias}
+        operands = [operand.astype(x.dtype) for operand in steps.values()]
+    if not np.isfinite(operands).all() or (abs(factor[factor != 0]) < np.finfo(x.dtype).tiny).any():
         return None
-    names = [graph.fresh_name(f"{node.name}/{part}") for part in ("factor", "shift")]
-    for name, term in zip(names, terms, strict=True):
-        graph.constants[name] = term.reshape(-1, *[1] * (len(x.shape) - 2))
-    scaled = graph.fresh_name(f"{node.name}/scaled")
-    graph.types[scaled] = x
-    return [
-        Node("Mul", [node.inputs[0], names[0]], [scaled], version=node.version, name=scaled),
-        Node("Add", [scaled, names[1]], node.outputs[:1], version=node.version, name=node.name),
-    ]
+
+    nodes, so_far = [], node.inputs[0]
+    for op_type, operand in zip(steps, operands, strict=True):
+        name = graph.fresh_name(f"{node.name}/{_PARTS[op_type]}")
+        graph.constants[name] = operand.reshape(-1, *[1] * (len(x.shape) - 2))
+        graph.types[result := graph.fresh_name(f"{node.name}/{op_type}")] = x
+        nodes.append(Node(op_type, [so_far, name], [result], version=node.version, name=result))
+        so_far = result
+    nodes[-1].outputs, nodes[-1].name = node.outputs[:1], node.name
+    return nodes

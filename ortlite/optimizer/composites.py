@@ -29,7 +29,7 @@ def spell_composites(graph: Graph) -> None:
 
 def _gelu(emit: Speller, x: str, bias: str = "", *, approximate: str = "none") -> str:
     emit.require_float32(x, bias)
-    return emit("Gelu", emit.sum(x, bias), approximate=approximate)
+    return emit("Gelu", emit.biased(x, bias), approximate=approximate)
 
 
 def _quick_gelu(emit: Speller, x: str, *, alpha: float = 1.702) -> str:
@@ -63,7 +63,7 @@ def _skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[str, ...]:
     emit.require_float32(x, skip, scale, shift, bias)
-    total = emit.sum(x, skip, bias)
+    total = emit.biased(x, skip, bias)
     return emit("LayerNormalization", total, scale, shift, epsilon=epsilon), "", "", total
 
 
@@ -84,7 +84,7 @@ def _embed_layer_normalization(
 ) -> tuple[str, ...]:
     emit.require_float32(token_table, position_table, segment_table, scale, shift)
     require(len(emit.shape(tokens)) == 2)
-    total = emit.sum(
+    total = emit.biased(
         emit("Gather", token_table, tokens),
         emit("Gather", position_table, positions or emit.positions(tokens, 1)),
         segments and segment_table and emit("Gather", segment_table, segments),

@@ -11,6 +11,8 @@ from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.sparse.host import from_linear_entries, linear_entries
 
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+# Terms that cancel may overflow once they are scaled; with this limit, only those over 3e35.
+_LARGEST_GAIN = 1024
 
 
 def fold_convolution_scales(graph: Graph) -> None:
@@ -29,7 +31,7 @@ def fold_convolution_scales(graph: Graph) -> None:
     for node in graph.nodes:
         if (operands := _constant_operands(graph, node)) is None:
             continue
-        weight, bias = operands
+        (weight, bias), gain = operands, np.ones(())
         while node.outputs[0] not in graph.outputs and len(consumers[node.outputs[0]]) == 1:
             (follower,) = consumers[node.outputs[0]]
             operand = _channel_operand(graph, follower, node.outputs[0], weight, len(bias))
@@ -37,12 +39,15 @@ def fold_convolution_scales(graph: Graph) -> None:
                 break
             apply = _ARITHMETIC[follower.op_type]
             with np.errstate(all="ignore"):
+                if not np.isfinite(bias := apply(bias, operand)).all():
+                    break
                 if follower.op_type in ("Mul", "Div"):
-                    scaled = _scaled(node, weight, apply(1, operand))
-                    if scaled is None:
+                    gain = apply(gain, operand)
+                    scaled = _scaled(node, weight, apply, operand)
+                    if scaled is None or not (abs(gain) <= _LARGEST_GAIN).all():
                         break
                     replace_operand(node, 1, weight := scaled)
-                replace_operand(node, 2, bias := apply(bias, operand))
+                replace_operand(node, 2, bias)
             node.outputs = follower.outputs
             folded.add(follower)
     graph.nodes = [node for node in graph.nodes if node not in folded]
@@ -77,20 +82,28 @@ def _channel_operand(
     shape = (1,) * (weight.ndim - operand.ndim) + operand.shape
     if shape not in [(1, size, *[1] * (weight.ndim - 2)) for size in (1, channels)]:
         return None
-    return np.broadcast_to(operand.ravel(), channels)
+    return np.broadcast_to(operand.ravel(), channels) if np.isfinite(operand).all() else None
 
 
-def _scaled(node: Node, weight: Constant, factors: Array) -> Constant | None:
-    """The weight with each output channel multiplied by its factor, if all stays finite."""
+def _scaled(node: Node, weight: Constant, apply: np.ufunc, factors: Array) -> Constant | None:
+    """The weight with each output channel scaled by its factor, if that loses nothing."""
     by_pair = factors[:, None]
     if node.op_type == "ConvTranspose":
         by_group = factors.reshape(-1, weight.shape[1])
         by_pair = by_group.repeat(weight.shape[0] // len(by_group), axis=0)
     if isinstance(weight, np.ndarray):
-        dense: Array = weight * by_pair.reshape(by_pair.shape + (1,) * (weight.ndim - 2))
-        return dense if np.isfinite(dense).all() else None
+        return _in_range(apply, weight, by_pair.reshape(by_pair.shape + (1,) * (weight.ndim - 2)))
     positions, values = linear_entries(weight)
     pairs = np.divmod(positions // math.prod(weight.shape[2:]), weight.shape[1])
-    values = values * np.broadcast_to(by_pair, weight.shape[:2])[pairs]
-    finite = np.isfinite(values).all() and np.isfinite(factors).all()
-    return from_linear_entries(positions, values, weight.shape) if finite else None
+    scaled = _in_range(apply, values, np.broadcast_to(by_pair, weight.shape[:2])[pairs])
+    return None if scaled is None else from_linear_entries(positions, scaled, weight.shape)
+
+
+def _in_range(apply: np.ufunc, values: Array, factors: Array) -> Array | None:
+    """None if a result overflows, or is too small to keep its digits."""
+    try:
+        with np.errstate(all="raise"):
+            scaled: Array = apply(values, factors)
+    except FloatingPointError:
+        return None
+    return scaled

@@ -39,7 +39,7 @@ def merge_duplicates(graph: Graph) -> None:
 def _computation(node: Node) -> Hashable:
     attributes = frozenset((name, _fingerprint(value)) for name, value in node.attributes.items())
     outputs = tuple(map(bool, node.outputs))
-    operator = node.domain, node.op_type, node.version, node.written_as
+    operator = type(node).__name__, node.domain, node.op_type, node.version, node.written_as
     return operator, tuple(node.inputs), outputs, attributes
 
 

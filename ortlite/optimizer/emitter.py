@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortlite.graph.ir import Constant, Graph, Node
+from ortlite.kernels.broadcasting import BiasNode
 from ortlite.optimizer.renaming import copy_of
 
 OPSET = 13
@@ -29,6 +30,14 @@ class Emitter:
         version = _LATER_OPERATORS.get(op_type, OPSET)
         self.add(Node(op_type, names, [output], attributes, version=version, name=output))
         return output
+
+    def biased(self, x: str, *biases: str) -> str:
+        """The sum with those that are not left out. None of them may enlarge `x`."""
+        for bias in filter(None, biases):
+            output = self.graph.fresh_name(f"{self.stem}/Add")
+            self.add(BiasNode("Add", [x, bias], [output], version=OPSET, name=output))
+            x = output
+        return x
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)

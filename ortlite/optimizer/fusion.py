@@ -35,11 +35,6 @@ def is_float32(names: Iterable[str], graph: Graph) -> bool:
     return all(graph.type_of(name).dtype == np.float32 for name in names if name)
 
 
-def has_one_element(name: str, graph: Graph) -> bool:
-    shape = graph.type_of(name).shape
-    return shape is not None and all(length == 1 for length in shape)
-
-
 def zeros_of(node: Node) -> Zeros:
     """Those of a product's or a convolution's weight."""
     return Zeros.ABSENT if skips_absent(node) else Zeros.PRUNED

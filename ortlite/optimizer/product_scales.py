@@ -1,4 +1,4 @@
-"""Moves the scales and biases of matrix products behind them, where an epilogue takes them."""
+"""Puts the scales and biases around matrix products where an epilogue can take them."""
 
 from __future__ import annotations
 
@@ -8,21 +8,19 @@ import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.broadcasting import BiasNode
 from ortlite.kernels.dispatch import prepare
-from ortlite.optimizer.fusion import (
-    candidates,
-    has_one_element,
-    is_float32,
-    private_producers,
-    replace,
-)
+from ortlite.optimizer.fusion import candidates, is_float32, replace
+from ortlite.optimizer.renaming import redirect
+from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.sparse.host import densify
 
 _BROADCASTING_OPSET = 13
+_MOVERS = ("Reshape", "Transpose")
 
 
 def move_product_scales(graph: Graph) -> None:
-    producers = private_producers(graph)
+    producers, consumers = _sole_feeders(graph), graph.consumers()
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):
         if not is_float32(node.inputs, graph):
@@ -30,9 +28,8 @@ def move_product_scales(graph: Graph) -> None:
         if node.op_type == "Gemm":
             replacements[node] = _then(node, _take_gemm_terms(node, graph), graph)
         elif node.op_type == "MatMul" and graph.constants.keys().isdisjoint(node.inputs):
-            scalings = _take_scalings(node, producers, graph)
-            replacements.update({scaling: [] for scaling, _ in scalings})
-            replacements[node] = _then(node, [(s.op_type, [by]) for s, by in scalings], graph)
+            for operand in node.inputs:
+                replacements |= _scale_at_source(operand, graph, producers, consumers)
     replace(graph, replacements)
 
 
@@ -51,26 +48,40 @@ def _take_gemm_terms(node: Node, graph: Graph) -> list[tuple[str, list[str]]]:
     return steps
 
 
-def _take_scalings(node: Node, producers: dict[str, Node], graph: Graph) -> list[tuple[Node, str]]:
-    """Give the MatMul its operands as they were before scaling; exports of attention scale both."""
-    scalings = []
-    for position, name in enumerate(node.inputs):
-        scaling = producers.get(name)
-        if (
-            scaling is None
-            or scaling.domain
-            or scaling.device != "cpu"
-            or node.inputs.count(name) > 1
-        ):
-            continue
-        orders = {"Mul": (scaling.inputs, scaling.inputs[::-1]), "Div": (scaling.inputs,)}
-        for operand, factor in orders.get(scaling.op_type, ()):
-            rank, factor_rank = (len(graph.type_of(n).shape or ()) for n in (operand, factor))
-            if has_one_element(factor, graph) and factor_rank < min(rank, 2):
-                node.inputs[position] = operand
-                scalings.append((scaling, factor))
-                break
-    return scalings
+def _scale_at_source(
+    scaled: str, graph: Graph, producers: dict[str, Node], consumers: dict[str, list[Node]]
+) -> dict[Node, list[Node]]:
+    """Move a constant scale of an operand before the Reshapes and Transposes that lead to it.
+
+    Exports of attention scale both operands. Behind the product the scale would cost as little,
+    but the sums might then overflow or vanish.
+    """
+    scaling = producers.get(scaled)
+    if scaling is None or scaling.op_type not in ("Mul", "Div") or scaling.attributes:
+        return {}
+    place = int(scaling.op_type == "Mul" and scaling.inputs[0] in graph.constants)
+    operand, factor = scaling.inputs[place], graph.constants.get(scaling.inputs[1 - place])
+    if not isinstance(factor, np.ndarray) or factor.ndim:
+        return {}
+    first, source = None, operand
+    while (mover := producers.get(source)) is not None and mover.op_type in _MOVERS:
+        first, source = mover, mover.inputs[0]
+    if first is None:
+        return {}
+    early = graph.fresh_name(scaled)
+    graph.types[early] = graph.type_of(source)
+    scaling.inputs[place], scaling.outputs = source, [early]
+    first.inputs[0] = early
+    for reader in consumers[scaled]:
+        redirect(reader, {scaled: operand})
+    return {scaling: [], first: [scaling, first]}
+
+
+def _sole_feeders(graph: Graph) -> dict[str, Node]:
+    """The producers of values whose elements are read just once. Their shapes may be read too."""
+    reads = graph.read_counts()
+    reads.subtract(n.inputs[0] for n in graph.nodes if n.op_type in SHAPE_READERS and not n.domain)
+    return {name: node for node in candidates(graph) for name in node.outputs if reads[name] == 1}
 
 
 def _then(product: Node, steps: list[tuple[str, list[str]]], graph: Graph) -> list[Node]:
@@ -80,7 +91,8 @@ def _then(product: Node, steps: list[tuple[str, list[str]]], graph: Graph) -> li
 
     def add(op_type: str, inputs: list[str], output: str) -> None:
         name = graph.fresh_name(f"{product.name}/{op_type}")
-        nodes.append(Node(op_type, inputs, [output], version=_BROADCASTING_OPSET, name=name))
+        kind = BiasNode if op_type == "Add" else Node
+        nodes.append(kind(op_type, inputs, [output], version=_BROADCASTING_OPSET, name=name))
 
     for op_type, names in steps:
         so_far = nodes[-1].outputs[0] = graph.fresh_name(result)

@@ -35,7 +35,8 @@ class Elementwise(Operation):
 
     def pattern(self) -> Pattern:
         expression = self.expression
-        return Pattern((expression.terms, expression.rank, expression.axis), [self._literals])
+        form = expression.terms, expression.rank, expression.axis, expression.bounds
+        return Pattern(form, [self._literals])
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == self.expression.axis:
@@ -44,6 +45,8 @@ class Elementwise(Operation):
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         """The shape that the loops cover."""
+        if not self.expression.takes(shapes):
+            raise UnbindableError
         return broadcast_shapes((1,) * self.expression.rank, *shapes)
 
     def is_collapsed(self, shapes: Sequence[Shape]) -> bool:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlite.framework.arrays import Array
+from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.broadcasting import broadcasts_one_way, broadcasts_to
 from ortlite.kernels.cpu.formulas import FORMULAS, POWERS, REDUCTIONS
+from ortlite.kernels.cpu.views import broadcast_shapes
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 _REDUCERS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
@@ -35,6 +37,24 @@ class Term(NamedTuple):
     number: int = 0
 
 
+class Extent(NamedTuple):
+    """A value's shape: that of these operands broadcast together, in at least `rank` axes.
+
+    Those in `reduced` have length 1 along the reductions' axis by then.
+    """
+
+    operands: frozenset[int] = frozenset()
+    reduced: frozenset[int] = frozenset()
+    rank: int = 0
+
+    def shape(self, shapes: Sequence[Shape], axis: int | None) -> Shape:
+        collapsed = [
+            tuple(1 if at == axis else n for at, n in enumerate(shapes[each], -len(shapes[each])))
+            for each in self.reduced
+        ]
+        return broadcast_shapes((1,) * self.rank, *[shapes[n] for n in self.operands], *collapsed)
+
+
 @dataclass(frozen=True, eq=False)
 class Expression:
     """The last term is the result. Literals are data, so layers that differ in them share code."""
@@ -43,6 +63,14 @@ class Expression:
     literals: Array
     rank: int  # the least that the result has, since a literal may have had axes of length 1
     axis: int | None  # of the reductions, counted from the end
+    bounds: tuple[tuple[Extent, Extent], ...] = ()  # a gain or a bias, and what it must fit
+
+    def takes(self, shapes: Sequence[Shape]) -> bool:
+        """Whether no operand of these shapes broadcasts further than its operator allows."""
+        return all(
+            broadcasts_to(part.shape(shapes, self.axis), whole.shape(shapes, self.axis))
+            for part, whole in self.bounds
+        )
 
 
 def can_express(node: Node, graph: Graph) -> bool:
@@ -105,7 +133,7 @@ def translate(
     """The expression for the last node's output, and the names of its operands, `first` first.
 
     A boolean operand is to be given as 0 and 1. If the result is only used in a `smooth` way, such
-    as by a Softmax, a division may be a product with the reciprocal.
+    as by a Softmax, a division by a constant may be a product with the reciprocal.
     """
     writer = _Writer(graph, smooth, has_steps=any(node.op_type in _STEPS for node in nodes))
     if first is not None:
@@ -115,7 +143,11 @@ def translate(
     axes = (reduced_axis(node, graph) for node in nodes if reduces(node))
     literals = np.array(writer.literals, np.float32)
     expression = Expression(
-        tuple(writer.terms[: result + 1]), literals, writer.rank, next(axes, None)
+        tuple(writer.terms[: result + 1]),
+        literals,
+        writer.rank,
+        next(axes, None),
+        tuple(writer.bounds),
     )
     return expression, writer.operands
 
@@ -128,9 +160,18 @@ class _Writer:
         self.operands: list[str] = []
         self.literals: list[float] = []
         self.rank = 0
+        self.extents: list[Extent] = []  # one for each term
+        self.bounds: list[tuple[Extent, Extent]] = []
 
     def add(self, name: str, *arguments: int, number: int = 0, **attributes: Any) -> int:
         self.terms.append(Term(name, arguments, tuple(sorted(attributes.items())), number))
+        sources = [self.extents[argument] for argument in arguments]
+        whole = frozenset([number] if name == "operand" else ())
+        whole = whole.union(*(source.operands for source in sources))
+        reduced = frozenset[int]().union(*(source.reduced for source in sources))
+        if name in REDUCTIONS:
+            whole, reduced = frozenset(), reduced | whole
+        self.extents.append(Extent(whole, reduced, max((s.rank for s in sources), default=0)))
         return len(self.terms) - 1
 
     def literal(self, value: float) -> int:
@@ -142,6 +183,7 @@ class _Writer:
             constant = self.graph.constants.get(name)
             if isinstance(constant, np.ndarray) and constant.size == 1:
                 term, self.rank = self.literal(constant.item()), max(self.rank, constant.ndim)
+                self.extents[term] = Extent(rank=constant.ndim)
             else:
                 term = self.add("operand", number=len(self.operands))
                 self.operands.append(name)
@@ -168,6 +210,8 @@ class _Writer:
 
     def node(self, node: Node) -> int:
         x, *others = map(self.value, data_inputs(node))
+        if broadcasts_one_way(node):
+            self.bounds += [(self.extents[other], self.extents[x]) for other in others]
         match node.op_type:
             case "Cast" if self.graph.type_of(node.outputs[0]).dtype == np.bool_:
                 return self.add("is_nonzero", x)
@@ -177,8 +221,10 @@ class _Writer:
                 return self._clip(node, x)
             case "Pow":
                 return self.add("power", x, exponent=_exponent(node, self.graph))
-            case "Div" if not self.has_steps and (self.smooth or self.is_deviation(*others)):
+            case "Div" if not self.has_steps and self.is_deviation(*others):
                 return self.scaled_down(x, *others)
+            case "Div" if not self.has_steps and self.smooth:
+                return self.relaxed(self.add("Div", x, *others))
             case "Erf" | "Tanh" | "Sigmoid":
                 return self.add(node.op_type, self.relaxed(x))
             case "Softmax":
