@@ -98,6 +98,12 @@ def test_infinity_at_any_feature_of_a_block(target, tokens, depth):
         assert_same(session.run(None, {"x": x})[0], term_by_term(x, weight))
 
 
+def test_an_input_with_gaps(target):
+    rng = np.random.default_rng(10)
+    x, weight = spoiled(rng, (10, 18), 20)[::2, ::2], whole_numbers(rng, (9, 8), 0.3)
+    check([node("MatMul", "x w")], {"x": x}, weight, term_by_term(x, weight))
+
+
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_values_whose_sum_overflows_are_finite(target, tokens):
     x = np.full((tokens, 50), 2.0**127, "f")

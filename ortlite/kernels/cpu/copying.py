@@ -9,6 +9,7 @@ from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.codegen.values import Float, Int
+from ortlite.kernels.cpu.non_finite import Witness
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.kernels.cpu.views import View, as_matrices, merge_axes
 
@@ -39,15 +40,19 @@ def copy_call(
     if result.lane_stride != 1 and result.row_stride == 1:
         source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
         rows, lanes = lanes, rows
-    kernel = copy_kernel(source, padded) if result.lane_stride == 1 else _copy_elements()
+    if result.lane_stride != 1:
+        kernel = _copy_elements(False)
+    else:
+        kernel = _copy_rows(padded) if source.lane_stride == 1 else strided_copy(source)
     return Call(kernel, [*source, *result, rows, lanes])
 
 
-def copy_kernel(source: Tile, padded: bool = False) -> Kernel:
-    """The kernel for a result whose lanes are adjacent. It takes two Tiles, rows and lanes."""
-    if source.lane_stride == 1:
-        return _copy_rows(padded)
-    return _transpose() if source.row_stride == 1 else _copy_elements()
+def strided_copy(source: Tile, *, watched: bool = False) -> Kernel:
+    """The kernel that makes lanes adjacent. It takes two Tiles, rows and lanes.
+
+    If `watched`, the address for a Witness's report follows.
+    """
+    return _transpose(watched) if source.row_stride == 1 else _copy_elements(watched)
 
 
 class _Copy:
@@ -68,12 +73,16 @@ class _Copy:
 
 
 @generated
-def _copy_elements(code: Code) -> None:
-    copy = _Copy(code)
+def _copy_elements(code: Code, watched: bool) -> None:
+    copy, witness = _Copy(code), Witness(code)
     with code.loop(0, copy.rows) as row:
         source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
         with code.loop(0, copy.lanes) as lane:
-            result[lane * copy.result_lane] = source[lane * copy.source_lane]
+            element = result[lane * copy.result_lane] = source[lane * copy.source_lane]
+            if watched:
+                witness.see([code.vector(element)])
+    if watched:
+        witness.report(code.floats())
 
 
 @generated
@@ -86,9 +95,9 @@ def _copy_rows(code: Code, padded: bool) -> None:
 
 
 @generated
-def _transpose(code: Code) -> None:
+def _transpose(code: Code, watched: bool) -> None:
     """Goes square by square: a vector of rows from each lane becomes a vector of lanes."""
-    copy, side = _Copy(code), code.lanes
+    copy, side, witness = _Copy(code), code.lanes, Witness(code)
     # Along the longer side first, so that the operand which is not in cache is read as streams.
     along_lanes = copy.lanes > copy.rows
     with code.loop(0, copy.rows.at_most(copy.lanes), side) as outer:
@@ -101,6 +110,8 @@ def _transpose(code: Code) -> None:
             with code.when(whole):
                 steps = [copy.source_lane] * (side - 1)
                 square = [start.load(side) for start in _every(source, steps)]
+                if watched:
+                    witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
                 for start, vector in zip(starts, _transposed(square), strict=True):
                     start.store(vector)
@@ -109,9 +120,13 @@ def _transpose(code: Code) -> None:
                 steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
                 in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
                 square = [start.load(side, in_rows) for start in _every(source, steps)]
+                if watched:
+                    witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
                 for n, (start, vector) in enumerate(zip(starts, _transposed(square), strict=True)):
                     start.store(vector, in_lanes & (rows > n))
+    if watched:
+        witness.report(code.floats())
 
 
 def _every(start: Pointer[Float], steps: list[Int]) -> Iterator[Pointer[Float]]:

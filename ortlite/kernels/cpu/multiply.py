@@ -16,7 +16,7 @@ from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.copying import copy_kernel
+from ortlite.kernels.cpu.copying import strided_copy
 from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
 from ortlite.kernels.cpu.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.operation import Operation, Pattern
@@ -67,7 +67,7 @@ class Filler(NamedTuple):
     """The side that lies along the lanes.
 
     `kernel(first feature, features, slice, lanes, report, *arguments)` fills rows of the slice,
-    which are PANEL apart. A Witness of them reports to that address; 0 says that nobody asks.
+    which are PANEL apart. A Witness of them reports to that address.
     With no kernel, the one argument is the address of such rows for all features.
     """
 
@@ -93,8 +93,9 @@ def strided_factor(rows: Tile, depth: int) -> Factor:
 
 
 def copying_filler(features: Tile) -> Filler:
-    kernel = _fill_by_rows() if features.lane_stride == 1 else _fill_by(copy_kernel(features))
-    return Filler(kernel, features, features)
+    if features.lane_stride == 1:
+        return Filler(_fill_by_rows(), features, features)
+    return Filler(_fill_by(strided_copy(features, watched=True)), features, features)
 
 
 def multiply_call(
@@ -231,9 +232,7 @@ def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | 
         if filler is None:
             slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
         else:
-            code.call(
-                filler, first, count, slice_, lanes, report if remedy else 0, *filler_arguments
-            )
+            code.call(filler, first, count, slice_, lanes, report, *filler_arguments)
         next_count = (depth - first - block).at_most(block).where(features.address() > 0, 0)
         next_slice = (features + (first + block) * feature_stride, feature_stride, next_count)
         results = (destination + number * share * result_stride, result_stride, share)
@@ -277,11 +276,4 @@ def _fill_by(code: Code, copy: Kernel) -> None:
     with code.loop(0, fill.count) as row:
         (fill.slice + row * PANEL + last).store(code.vector(0.0))
     source = (fill.source, fill.row_stride, fill.lane_stride)
-    code.call(copy, *source, fill.slice, PANEL, 1, fill.count, fill.lanes)
-    witness = Witness(code)
-    with code.when(fill.report.address() > 0):
-        for vectors, _ in code.vector_counts(fill.lanes, PANEL // code.lanes):
-            with code.loop(0, fill.count) as row:
-                start = fill.slice + row * PANEL
-                witness.see([(start + n * code.lanes).load(code.lanes) for n in range(vectors)])
-    witness.report(fill.report)
+    code.call(copy, *source, fill.slice, PANEL, 1, fill.count, fill.lanes, fill.report)

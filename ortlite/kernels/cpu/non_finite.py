@@ -30,7 +30,6 @@ class Witness:
     """The lanewise sum of the vectors that it is shown."""
 
     def __init__(self, code: Code) -> None:
-        self._code = code
         self._total = code.variable(code.vector(0.0))
 
     def see(self, vectors: Sequence[Float]) -> None:
@@ -38,8 +37,7 @@ class Witness:
         self._total.set(self._total.get() + _sum(vectors))
 
     def report(self, place: Pointer[Float]) -> None:
-        with self._code.when(place.address() > 0):
-            place.store(self._total.get())
+        place.store(self._total.get())
 
     def suspects(self) -> Mask:
         return is_suspect(self._total.get())
