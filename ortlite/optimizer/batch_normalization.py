@@ -34,7 +34,7 @@ def _expanded(graph: Graph, node: Node) -> list[Node] | None:
         if (abs(mean) > _NEAR_ZERO * deviation).any():
             steps = {"Sub": mean, "Mul": factor, "Add": bias}
         operands = [operand.astype(x.dtype) for operand in steps.values()]
-    if not np.isfinite(operands).all() or (abs(factor[factor != 0]) < np.finfo(x.dtype).tiny).any():
+    if not np.isfinite(operands).all():
         return None
 
     nodes, so_far = [], node.inputs[0]

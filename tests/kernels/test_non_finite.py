@@ -184,6 +184,15 @@ def test_a_transposed_convolution_has_no_padding_for_an_infinite_weight_to_meet(
     check([node("ConvTranspose", "x w")], {"x": np.ones((1, 1, 9), "f")}, weight)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_infinite_weight_meets_a_convolutions_padding(target, groups):
+    feeds, weight = {"x": np.ones((1, 2, 8, 8), "f")}, np.ones((2, 2 // groups, 3, 3), "f")
+    weight[0, 0, 0, 0] = np.inf
+    nodes = [node("Conv", "x w", pads=[1] * 4, group=groups)]
+    model = make_model(nodes, feeds, weights={"w": weight})
+    assert_same(session_of(model).run(None, feeds), run_ort(model, feeds))
+
+
 def test_a_huge_initializer_stays_sparse():
     size = 200_000
     weight = sparse_proto(np.float32([2, 3]), [5 * size + 7, 9 * size + 1], (size, size))

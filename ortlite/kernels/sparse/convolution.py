@@ -21,11 +21,8 @@ def _keeping_the_weight_sparse(dense_kernel: Callable[..., Array]) -> Callable[.
         x = dense(x)
         y = dense_kernel(x, w, dense(b), **attributes)
         if isinstance(w, StoredWeight) and not is_finite(x):
-            y[
-                _meets_pruned(
-                    functools.partial(dense_kernel, **attributes), x, w, attributes.get("group", 1)
-                )
-            ] = np.nan
+            convolve = functools.partial(dense_kernel, **attributes)
+            y[_meets_pruned(convolve, x, w, attributes.get("group", 1))] = np.nan
         return y
 
     return run

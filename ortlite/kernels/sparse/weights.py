@@ -55,7 +55,8 @@ def with_pruned_terms(
 ) -> Operand:
     """`result`, which the caller gives up, with NaN where the weight's zeros met inf or NaN in x.
 
-    It is the product of the two matrices, of which those are transposed that `flipped` says.
+    It is their product, with the weight `on_left` or not. `flipped` says whether that transposed
+    x, and the weight.
     """
     if is_finite(x):
         return result
