@@ -1,15 +1,19 @@
 """Results on standard output, and everything else on standard error. All of it stays plain text."""
 
 import contextlib
+import datetime
 import json
 import math
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from ortlite.runtime.explain import printable
 from ortlite.tools.progress import Progress, silent
 
 _UNLIMITED_WIDTH = 10_000
+_SECONDS_TO_ESTIMATE = 2
+_SECONDS_BETWEEN_LINES = 30
 
 
 def note(message: str) -> None:
@@ -47,24 +51,53 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(activity: str) -> Iterator[Progress]:
-    """A bar on a terminal, which pulses until progress is reported and goes when the block ends."""
+def progress_bar(activity: str, *, logged: bool = False) -> Iterator[Progress]:
+    """A bar on a terminal, which pulses until progress is reported and goes when the block ends.
+
+    Elsewhere there is nothing, or if `logged`, a line now and then.
+    """
+    clock = _Clock()
     if not sys.stderr.isatty():
-        yield silent
+        yield clock.log if logged else silent
         return
     from rich import progress
     from rich.console import Console
 
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn()
     with progress.Progress(
-        *columns,
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
         progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[left]}"),
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=4,
     ) as bar:
-        task = bar.add_task(activity, total=None)
-        yield lambda now, share: bar.update(task, description=now, completed=share, total=1.01)
+        task = bar.add_task(activity, total=None, left="")
+        yield lambda now, share: bar.update(
+            task, description=now, completed=share, total=1.01, left=clock.left(now, share)
+        )
+
+
+class _Clock:
+    """Estimates when the present activity ends."""
+
+    def __init__(self) -> None:
+        self._activity = ""
+        self._started = self._logged = time.monotonic()
+
+    def left(self, activity: str, share: float) -> str:
+        if activity != self._activity:
+            self._activity, self._started = activity, time.monotonic()
+        elapsed = time.monotonic() - self._started
+        if elapsed < _SECONDS_TO_ESTIMATE or share <= 0:
+            return ""
+        return f"about {datetime.timedelta(seconds=round(elapsed * (1 - share) / share))} left"
+
+    def log(self, activity: str, share: float) -> None:
+        left = self.left(activity, share)
+        if left and time.monotonic() - self._logged >= _SECONDS_BETWEEN_LINES:
+            self._logged = time.monotonic()
+            note(f"{activity}: {share:.0%} done, {left}")
 
 
 def format_shape(shape: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ortlite
-from ortlite.cli import bench, convert, demo, inspect, run
+from ortlite.cli import bench, compress, convert, demo, inspect, run
 from ortlite.cli.display import note
 from ortlite.framework.status import Error
 
@@ -52,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ortlite",
         description="Run pruned ONNX models without paying for their zeros.",
-        epilog="To learn whether a model gains, try inspect and then bench. Each has a --help.",
+        epilog="compress prunes a model; inspect and bench tell what it gains. Each has a --help.",
     )
     parser.add_argument("--version", action="version", version=f"ortlite {ortlite.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -61,6 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("inspect", inspect.configure, inspect.inspect),
         ("run", run.configure, run.run),
         ("bench", bench.configure, bench.bench),
+        ("compress", compress.configure_compress, compress.compress),
+        ("compare", compress.configure_compare, compress.compare),
         ("sparsify", convert.configure_sparsify, convert.sparsify),
         ("densify", convert.configure_densify, convert.densify),
     ]:

@@ -26,10 +26,29 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="IN", help="the .onnx file to read")
+    parser.add_argument("output", type=Path, metavar="OUT", help="the .onnx file to write")
+    parser.add_argument(
+        "--external-data", action="store_true", help="put the tensors' data in OUT.data"
+    )
+
+
+def add_exclude(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--exclude",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="leave alone the weights whose name, or whose node's name, matches: '*pooler*'",
+    )
+
+
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads",
-        type=_count,
+        type=parse_count,
         default=0,
         metavar="N",
         help="threads for one run (default: the cores that this process may use)",
@@ -100,7 +119,7 @@ def _named_shape(text: str) -> tuple[str, Shape]:
     return name, parse_shape(shape)
 
 
-def _count(text: str) -> int:
+def parse_count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a count")
     return int(text)

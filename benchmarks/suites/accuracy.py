@@ -1,0 +1,124 @@
+"""What `ortlite compress` costs in accuracy and time, and gains in speed. ORT's int8 is a peer."""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+
+from benchmarks.compressed import compressed, quantized, score
+from benchmarks.figures import Figure
+from benchmarks.models import pruned
+from benchmarks.tasks import BERT, DISTILBERT, MINILM, RESNET, Task
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess
+from ortlite.tools.bench.timing import Timing, alternate
+
+# A task, the command's options, and the most points that may be lost.
+SETTINGS = [
+    (MINILM, "", 1),
+    (MINILM, "--zeros 0.8", 2),
+    (MINILM, "--zeros 0.9", 4),
+    (MINILM, "--zeros 0.8 --recover", 0.5),
+    (MINILM, "--zeros 0.9 --recover", 2),
+    (DISTILBERT, "", 1),
+    (DISTILBERT, "--zeros 0.7", 1.5),
+    (DISTILBERT, "--zeros 0.8 --recover", 1),
+    (DISTILBERT, "--zeros 0.9 --recover", 2.5),
+    (RESNET, "", 1),
+    (RESNET, "--zeros 0.6", 2),
+    (RESNET, "--zeros 0.75 --recover", 3),
+]
+
+
+def loss(task: Task, options: str, at_most: float) -> Figure:
+    model, report = compressed(task, options)
+    figure = _loss(task, model, ORTLITE)
+    note = f"{figure.note} at {report['zeros']:.1%} zeros, in {report['cpu_seconds']:.0f} CPU s"
+    return Figure(figure.value, figure.unit, at_most=at_most, note=note)
+
+
+def speed(task: Task, options: str) -> Figure:
+    ours, theirs = _time(
+        task, (ORTLITE, compressed(task, options)[0]), (ONNX_RUNTIME, task.model())
+    )
+    at_least = 1.5 if not options and task is not RESNET else None
+    return Figure(ours.speedup, "× ORT", at_least, note=_times(ours, theirs))
+
+
+def int8_loss(task: Task) -> Figure:
+    return _loss(task, quantized(task), ONNX_RUNTIME)
+
+
+def int8_speed(task: Task) -> Figure:
+    int8, plain = _time(task, (ONNX_RUNTIME, quantized(task)), (ONNX_RUNTIME, task.model()))
+    return Figure(int8.speedup, "× ORT", note=_times(int8, plain))
+
+
+def magnitude_loss(task: Task, zeros: float) -> Figure:
+    return _loss(task, _by_magnitude(task, zeros), ORTLITE)
+
+
+def beside_magnitude(task: Task, zeros: float) -> Figure:
+    model, _ = compressed(task, f"--zeros {zeros}")
+    ours, theirs = _time(task, (ORTLITE, model), (ORTLITE, _by_magnitude(task, zeros)))
+    return Figure(ours.seconds / theirs.seconds, "× time", at_most=1.1, note=_times(ours, theirs))
+
+
+def minutes(task: Task, options: str, at_most: float) -> Figure:
+    """Of the run that made the cached model."""
+    _, report = compressed(task, options)
+    note = f"{report['cpu_seconds'] / 60:.1f} of CPU time"
+    return Figure(report["wall_seconds"] / 60, "minutes", at_most=at_most, note=note)
+
+
+def memory(task: Task, options: str, at_most: float) -> Figure:
+    return Figure(compressed(task, options)[1]["peak_bytes"] / 1e9, "GB", at_most=at_most)
+
+
+def _by_magnitude(task: Task, zeros: float) -> Path:
+    op_types = ("MatMul", "Gemm", "Conv")
+    return pruned(f"{task.name}-magnitude", task.model(), zeros, op_types=op_types)
+
+
+def _loss(task: Task, model: Path, engine: Engine) -> Figure:
+    before, after = score(task, task.model(), ONNX_RUNTIME), score(task, model, engine)
+    return Figure(before - after, "points", note=f"{after:.2f} against {before:.2f}")
+
+
+def _time(task: Task, *contenders: tuple[Engine, Path]) -> list[Timing]:
+    """On one thread, over an even spread of the scored samples, one to a run."""
+    feeds = task.feeds()
+    feeds = feeds[:: len(feeds) // (4 if task is RESNET else 40)]
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(EngineProcess(*each, feeds, 1)) for each in contenders]
+        for process in processes:
+            process.run(feeds)
+        return alternate([process.turn for process in processes], 4.0)
+
+
+def _times(first: Timing, second: Timing) -> str:
+    return f"{first.seconds * 1e3:.3g} ms against {second.seconds * 1e3:.3g} ms"
+
+
+def _name(task: Task, options: str) -> str:
+    return "-".join([task.name, *(options.replace("--", "").split() or ["default"])])
+
+
+_BY_MAGNITUDE = [(MINILM, 0.8), (DISTILBERT, 0.7), (RESNET, 0.6)]
+
+CASES = {
+    **{f"{_name(task, how)}-loss": partial(loss, task, how, most) for task, how, most in SETTINGS},
+    **{f"{_name(task, how)}-speed": partial(speed, task, how) for task, how, _ in SETTINGS},
+    **{
+        f"{task.name}-{name}": case
+        for task, zeros in _BY_MAGNITUDE
+        for name, case in [
+            ("int8-loss", partial(int8_loss, task)),
+            ("int8-speed", partial(int8_speed, task)),
+            (f"magnitude-{zeros}-loss", partial(magnitude_loss, task, zeros)),
+            (f"beside-magnitude-{zeros}", partial(beside_magnitude, task, zeros)),
+        ]
+    },
+    "minilm-zeros-0.8-minutes": partial(minutes, MINILM, "--zeros 0.8", 3),
+    "minilm-zeros-0.8-recover-minutes": partial(minutes, MINILM, "--zeros 0.8 --recover", 15),
+    "bert-zeros-0.8-minutes": partial(minutes, BERT, "--zeros 0.8", 20),
+    "bert-zeros-0.8-memory": partial(memory, BERT, "--zeros 0.8", 4),
+}

@@ -1,0 +1,105 @@
+"""Where the zeros go. A cost model decides, not a clock, so that the choice can be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ortlite.compress.sensitivity import Profile
+from ortlite.framework.arrays import Array
+from ortlite.kernels.cpu.packing import BREAK_EVEN_DENSITY
+
+MOST_ZEROS = 0.99
+_FEWEST_ZEROS = 1 - BREAK_EVEN_DENSITY + 0.01
+_MOST_TO_MAKE_UP = 0.8
+_LEVELS = np.linspace(_FEWEST_ZEROS, 0.995, 108)
+# A sparse product's time, as a share of the dense one's: a fixed part, and one for the density.
+_COST_OF_MANY_ROWS, _COST_OF_ONE_ROW = (0.05, 1.32), (0.27, 2.3)
+_MANY_ROWS = 8  # Fewer take as long, since the weight must still be read.
+_TIME_ALLOWED = 1.03  # of that with the same share in every layer
+
+
+class Allocator:
+    """Each layer has a choice of levels: as it is, or sparse enough for its kernel to win."""
+
+    def __init__(self, profiles: Sequence[Profile]) -> None:
+        self._rows = np.array([[each.rows] for each in profiles])
+        self._sizes = np.array([[each.layer.weight.size] for each in profiles], float)
+        self._present = np.array([[np.mean(each.layer.weight == 0)] for each in profiles])
+        self._levels = np.hstack([self._present, np.tile(_LEVELS, (len(profiles), 1))])
+        self._times = self._time(self._levels)
+        self._errors = np.array([[0, *each.error(_LEVELS)] for each in profiles])
+        pays = (self._levels > self._present) & (self._times < self._times[:, :1])
+        self._errors[:, 1:][~pays[:, 1:]] = np.inf
+
+    def for_share(self, share: float) -> Array:
+        """The least error with that share of zeros in all, at about an even spread's speed."""
+        counts = self._levels * self._sizes / self._sizes.sum()
+        limit = _TIME_ALLOWED * self._time(np.maximum(self._present, share)).sum()
+        saved = 1 - self._times / self._times[:, 0].sum()
+
+        def spread(haste: float) -> Array:
+            worth = counts + haste * (saved - saved[:, :1])
+            price = _least(lambda price: self.share(self._choose(price * worth)) >= share)
+            return self._trimmed(self._choose(price * worth), share)
+
+        return spread(_least(lambda haste: self._time(spread(haste)[:, None]).sum() <= limit, 1e3))
+
+    def for_speedup(self, speedup: float) -> Array:
+        """The least error with which the products are that many times as fast."""
+        worth = -self._times / self._times[:, 0].sum()
+        price = _least(lambda price: self.speedup(self._choose(price * worth)) >= speedup)
+        return self._choose(price * worth)
+
+    def share(self, zeros: Array) -> float:
+        return float(zeros @ self._sizes[:, 0] / self._sizes.sum())
+
+    def speedup(self, zeros: Array) -> float:
+        return float(self._times[:, 0].sum() / self._time(zeros[:, None]).sum())
+
+    def error(self, zeros: Array) -> float:
+        """The sum of the errors that the layers would each cause alone."""
+        nearest = np.abs(self._levels - zeros[:, None]).argmin(axis=1, keepdims=True)
+        return float(np.take_along_axis(self._errors, nearest, 1).sum())
+
+    def _choose(self, gains: Array) -> Array:
+        best = (self._errors - gains).argmin(axis=1, keepdims=True)
+        return np.take_along_axis(self._levels, best, 1)[:, 0]
+
+    def _trimmed(self, zeros: Array, share: float) -> Array:
+        """Levels are steps, and overshoot. Keep every pruned layer on its kernel, if possible."""
+        present = self._present[:, 0]
+        floor = np.minimum(zeros, np.maximum(present, _FEWEST_ZEROS))
+        if self.share(floor) <= share:
+            return self._between(floor, zeros, share)
+        # Too many layers are pruned. Spare the most sensitive, and let the others make up for it.
+        for index in np.argsort(-self._errors[:, 1], kind="stable"):
+            fewer = np.where(np.arange(len(floor)) == index, present, floor)
+            ceiling = np.where(fewer > present, np.maximum(fewer, _MOST_TO_MAKE_UP), present)
+            if self.share(ceiling) >= share and self.share(floor := fewer) <= share:
+                return self._between(floor, ceiling, share)
+        return self._between(present, floor, share)
+
+    def _between(self, low: Array, high: Array, share: float) -> Array:
+        along = (share - self.share(low)) / max(self.share(high - low), 1e-12)
+        return np.asarray(low + min(along, 1) * (high - low))
+
+    def _time(self, zeros: Array) -> Array:
+        few = np.clip((_MANY_ROWS - self._rows) / (_MANY_ROWS - 1), 0, 1)
+        fixed, slope = (
+            many + few * (one - many)
+            for many, one in zip(_COST_OF_MANY_ROWS, _COST_OF_ONE_ROW, strict=True)
+        )
+        relative = np.where(1 - zeros <= BREAK_EVEN_DENSITY, fixed + slope * (1 - zeros), 1)
+        times: Array = self._sizes * np.maximum(self._rows, _MANY_ROWS) * relative
+        return times
+
+
+def _least(suffices: Callable[[float], bool], most: float = 1e20) -> float:
+    """The least number that suffices, by bisection of its logarithm; `most` if none does."""
+    low, high = np.log(most) - 90, np.log(most)
+    for _ in range(22):
+        middle = (low + high) / 2
+        low, high = (low, middle) if suffices(np.exp(middle)) else (middle, high)
+    return float(np.exp(high))

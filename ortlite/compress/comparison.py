@@ -1,0 +1,45 @@
+"""compare: any two models, on the same samples."""
+
+from __future__ import annotations
+
+import functools
+
+from ortlite.compress.judge import Judge, open_session, weight_bytes
+from ortlite.compress.report import Report
+from ortlite.compress.samples import Data, collect
+from ortlite.framework.status import invalid_argument
+from ortlite.graph.file import Source
+from ortlite.graph.load import load_model
+from ortlite.tools.progress import Progress, silent
+
+_FEWEST_SAMPLES = 4
+
+
+def compare(
+    original: Source,
+    other: Source,
+    data: Data,
+    *,
+    outputs: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Measure how well a model agrees with the original, and the speed and size of both.
+
+    `other` must take the same inputs, and have the original's outputs. The other arguments are as
+    in `compress`.
+    """
+    report = progress or silent
+    report("reading", 0)
+    first, second = open_session(original), open_session(other)
+    inputs, wanted = ([x.name for x in session.get_inputs()] for session in (first, second))
+    if set(inputs) != set(wanted):
+        raise invalid_argument(f"the models take different inputs: {inputs} and {wanted}")
+    present = [each.name for each in second.get_outputs()]
+    if missing := [each.name for each in first.get_outputs() if each.name not in present]:
+        raise invalid_argument(f"the second model has no output {missing[0]!r}; it has {present}")
+    samples = collect(data, [first, second], _FEWEST_SAMPLES)
+    judge = Judge(first, load_model(original).graph, samples, outputs)
+    agreements = judge.agreements(second, functools.partial(report, "comparing"))
+    report("timing", 0)
+    sizes = weight_bytes(original), weight_bytes(other)
+    return Report(len(samples), agreements, judge.seconds(second), sizes)

@@ -1,0 +1,75 @@
+"""Holds other models against the original, on one set of samples."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortlite.compress.agreement import Agreement, Tally, output_kinds
+from ortlite.compress.samples import Samples
+from ortlite.graph.file import Source, read_proto
+from ortlite.graph.ir import Graph
+from ortlite.runtime.options import SessionOptions
+from ortlite.runtime.session import InferenceSession
+from ortlite.tools.bench.timing import time_functions
+from ortlite.tools.stored import stored_bytes, stored_weights
+
+_MOST_KEPT_BYTES = 1 << 28  # of the original's outputs; the rest are computed again
+_TIMED_SAMPLES = 16
+_TIMED_SECONDS = 1.0
+
+
+class Judge:
+    def __init__(
+        self, original: InferenceSession, graph: Graph, samples: Samples, outputs: str | None
+    ) -> None:
+        self._original, self._samples = original, samples
+        self._batches = samples.batches()
+        self.kinds = output_kinds(graph, original.run(None, self._batches[0].feeds), outputs)
+        self._kept: list[list[Any]] = []
+        self._kept_bytes = 0
+
+    def agreements(
+        self, other: InferenceSession, report: Callable[[float], None]
+    ) -> list[Agreement]:
+        tallies = [Tally(*pair) for pair in self.kinds.items()]
+        for number, batch in enumerate(self._batches):
+            report(number / len(self._batches))
+            actual = other.run(list(self.kinds), batch.feeds)
+            for tally, *pair in zip(tallies, self._expected(number), actual, strict=True):
+                tally.add(pair[0], pair[1], batch)
+        return [tally.result() for tally in tallies]
+
+    def seconds(self, other: InferenceSession) -> tuple[float, float]:
+        """The original's time for one sample, and the other's. They take turns."""
+        feeds = self._samples.feeds[:_TIMED_SAMPLES]
+
+        def run(session: InferenceSession) -> None:
+            for each in feeds:
+                session.run(None, each)
+
+        calls = (functools.partial(run, session) for session in (other, self._original))
+        theirs, _ = time_functions(*calls, seconds=_TIMED_SECONDS)
+        return theirs.seconds * theirs.speedup / len(feeds), theirs.seconds / len(feeds)
+
+    def _expected(self, number: int) -> list[Any]:
+        if number < len(self._kept):
+            return self._kept[number]
+        results = self._original.run(list(self.kinds), self._batches[number].feeds)
+        if self._kept_bytes < _MOST_KEPT_BYTES:
+            self._kept.append(results)
+            self._kept_bytes += sum(x.nbytes for x in results if isinstance(x, np.ndarray))
+        return results
+
+
+def open_session(model: Source) -> InferenceSession:
+    """On one thread, since two sessions in one process are timed fairly only so."""
+    return InferenceSession(model, SessionOptions(intra_op_num_threads=1))
+
+
+def weight_bytes(model: Source) -> int:
+    proto, _ = read_proto(model, detach=True)
+    return sum(stored_bytes(weight.tensor) for weight in stored_weights(proto))

@@ -1,0 +1,1 @@
+"""Recovery: the pruned model learns to imitate the original. Only this package uses PyTorch."""

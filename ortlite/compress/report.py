@@ -1,0 +1,48 @@
+"""The evidence that `compress` and `compare` end with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ortlite.compress.agreement import Agreement
+
+_INTERCHANGEABLE = 0.999  # the cosine from which old and new embeddings may share an index
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A setting that was tried. `loss` and `budget` are those of the output that fared worst."""
+
+    zeros: float
+    loss: float
+    budget: float
+    within_budget: bool
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """A model beside the original, on samples that it was not fitted to.
+
+    Each pair has the original first. `seconds` is for one sample, in ortlite on one thread.
+    """
+
+    samples: int
+    agreements: list[Agreement]
+    seconds: tuple[float, float]
+    weight_bytes: tuple[int, int]
+    written: bool = False
+    zeros: float | None = None  # the share over all prunable weights
+    layers: dict[str, float] = field(default_factory=dict)  # each weight's share
+    left_alone: dict[str, str] = field(default_factory=dict)  # weights, and why
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float:
+        """How many times as fast as the original the model is."""
+        return self.seconds[0] / self.seconds[1]
+
+    @property
+    def rebuild_index(self) -> bool:
+        """Whether embeddings have moved, so that stored ones must be computed again."""
+        return any(each.figures.get("cosine", 1) < _INTERCHANGEABLE for each in self.agreements)

@@ -1,0 +1,1 @@
+"""Samples from files: text, arrays and images. Each reader gives feeds, in a seeded order."""

@@ -1,0 +1,32 @@
+"""Samples in NumPy's files: an array for each input, with samples along the first axis."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ortlite.compress.samples import Feeds
+from ortlite.compress.sources.files import fixed_size, required_inputs
+from ortlite.framework.status import invalid_argument
+from ortlite.graph.ir import Graph
+from ortlite.tools.tensor_files import read_inputs
+
+
+def array_feeds(path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
+    if path.suffix.lower() not in (".npz", ".npy"):
+        raise invalid_argument(f"{path}: samples must be in a .npz or .npy file")
+    inputs = required_inputs(graph)
+    arrays = read_inputs(path, None, inputs)
+    if missing := [name for name in inputs if not isinstance(arrays.get(name), np.ndarray)]:
+        raise invalid_argument(f"{path} has no dense array for the model's input {missing[0]!r}")
+    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) > 1:
+        raise invalid_argument(f"{path}: the arrays differ in their number of samples: {counts}")
+    # An array with one axis more than its input holds whole feeds, which need no batch axis.
+    ranks = {name: len(x.shape) for name, x in inputs.items() if x.shape is not None}
+    whole = {name for name in ranks if arrays[name].ndim == ranks[name] + 1}
+    size = max((fixed_size(inputs[name], 0) or 1 for name in inputs.keys() - whole), default=1)
+    order = np.random.default_rng(seed).permutation(max(counts.values()))
+    for start in range(0, len(order) - size + 1, size):
+        rows = order[start : start + size]
+        yield {name: x[rows[0], ...] if name in whole else x[rows] for name, x in arrays.items()}

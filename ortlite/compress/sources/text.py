@@ -1,0 +1,106 @@
+"""Samples as lines of text, for a model with the usual inputs of a transformer."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortlite.compress.extras import import_extra
+from ortlite.compress.samples import Feeds
+from ortlite.compress.sources.files import fixed_size, reading, required_inputs
+from ortlite.framework.status import invalid_argument
+from ortlite.graph.ir import Graph
+
+_LONGEST = 512  # tokens, unless the tokenizer or the model has a limit
+# For each input, the field of the tokenizer's result.
+_FIELDS = {
+    "input_ids": "ids",
+    "attention_mask": "attention_mask",
+    "input_mask": "attention_mask",
+    "token_type_ids": "type_ids",
+    "segment_ids": "type_ids",
+    "position_ids": "positions",
+}
+_SPARE_ROWS = 512  # Tables are often rounded up to a convenient size.
+_MOST_UNKNOWN = 0.2  # of the tokens
+
+
+def text_feeds(path: Path, tokenizer_path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
+    """A feed for each line that is not blank, or for as many as a fixed batch takes."""
+    inputs = required_inputs(graph)
+    fields = _fields(graph)
+    ids = next(name for name in fields if fields[name] == "ids")
+    tokenizer = _load_tokenizer(tokenizer_path)
+    _check_vocabulary(tokenizer, tokenizer_path, graph, ids)
+    size, length = fixed_size(inputs[ids], 0) or 1, fixed_size(inputs[ids], -1)
+    tokenizer.enable_truncation(length or (tokenizer.truncation or {}).get("max_length", _LONGEST))
+    padding = (tokenizer.padding or {}) | {"length": length, "pad_to_multiple_of": None}
+    tokenizer.enable_padding(**padding)
+    with reading(path):
+        lines = [line for line in map(str.strip, path.read_text("utf-8-sig").split("\n")) if line]
+    lines = list(dict.fromkeys(lines))
+    lines = [lines[index] for index in np.random.default_rng(seed).permutation(len(lines))]
+    _check_coverage(tokenizer, tokenizer_path, lines[:200])
+    for start in range(0, len(lines) - size + 1, size):
+        encodings = tokenizer.encode_batch(lines[start : start + size])
+        yield {
+            name: np.array([_field(each, field) for each in encodings], inputs[name].dtype)
+            for name, field in fields.items()
+        }
+
+
+def _fields(graph: Graph) -> dict[str, str]:
+    inputs = required_inputs(graph)
+    fields = {name: _FIELDS.get(name.lower().partition(":")[0], "") for name in inputs}
+    if len(inputs) == 1 and all(x.dtype in (np.int32, np.int64) for x in inputs.values()):
+        return dict.fromkeys(inputs, "ids")
+    if "ids" not in fields.values() or "" in fields.values():
+        raise invalid_argument(
+            f"text gives {', '.join(_FIELDS)}, but the model takes {', '.join(map(repr, inputs))}; "
+            "prepare its inputs yourself, and use --data"
+        )
+    return fields
+
+
+def _field(encoding: Any, field: str) -> Any:
+    if field == "positions":
+        return np.maximum(np.cumsum(encoding.attention_mask) - 1, 0)
+    return getattr(encoding, field)
+
+
+def _load_tokenizer(path: Path) -> Any:
+    tokenizers = import_extra("tokenizers", "text", "reading text")
+    with reading(path):
+        content = path.read_text("utf-8-sig")
+    try:
+        return tokenizers.Tokenizer.from_str(content)
+    except Exception as error:  # noqa: BLE001 - the library raises nothing narrower
+        raise invalid_argument(f"{path} is not a tokenizer.json: {error}") from None
+
+
+def _check_vocabulary(tokenizer: Any, path: Path, graph: Graph, ids: str) -> None:
+    """The table that the tokens index must have a row for each, and not many more."""
+    carriers = {ids}
+    tokens = max(tokenizer.get_vocab().values(), default=0) + 1
+    for node in graph.nodes:
+        if node.op_type in ("Cast", "Identity", "Reshape") and node.inputs[0] in carriers:
+            carriers.update(node.outputs)
+        table = {"Gather": 0, "EmbedLayerNormalization": 2}.get(node.op_type)
+        if table is None or carriers.isdisjoint(node.inputs) or node.attributes.get("axis"):
+            continue
+        rows = graph.constants.get(node.inputs[table])
+        if rows is not None and rows.ndim == 2 and not 0 <= rows.shape[0] - tokens <= _SPARE_ROWS:
+            raise invalid_argument(
+                f"{path} has {tokens:,} tokens, but the model's table has {rows.shape[0]:,}; "
+                "use the tokenizer that came with the model"
+            )
+
+
+def _check_coverage(tokenizer: Any, path: Path, lines: list[str]) -> None:
+    unknown = getattr(tokenizer.model, "unk_token", None)
+    tokens = [token for line in lines for token in tokenizer.encode(line).tokens]
+    if tokens and (share := tokens.count(unknown) / len(tokens)) > _MOST_UNKNOWN:
+        raise invalid_argument(
+            f"{path} does not know {share:.0%} of the text's tokens; is it for this language?"
+        )

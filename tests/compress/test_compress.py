@@ -1,0 +1,180 @@
+"""The whole of `compress`, with ONNX Runtime as the judge of what it writes."""
+
+import itertools
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import ortlite
+from ortlite import tools
+from ortlite.compress import compress
+from tests.support.compression import (
+    classifier,
+    correlated,
+    encoder,
+    error_in_ort,
+    normal,
+    stored,
+    token_samples,
+)
+from tests.support.models import assert_same, parse_model, run_ort
+
+SAMPLES, UNSEEN = {"x": correlated(10, 600, 48)}, {"x": correlated(20, 2000, 48)}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+@pytest.mark.parametrize(
+    ("model", "samples", "unseen"),
+    [(classifier(), SAMPLES, UNSEEN), (encoder(), token_samples(1, 200), token_samples(2, 100))],
+    ids=["classifier", "encoder"],
+)
+def test_it_beats_magnitude_pruning(model, samples, unseen, out, tmp_path):
+    report = compress(model, out, [samples], zeros=0.8)
+    with pytest.warns(UserWarning, match="pruned"):
+        tools.sparsify(model, tmp_path / "magnitude.onnx", prune=0.8)
+    by_magnitude = error_in_ort(model, tmp_path / "magnitude.onnx", unseen)
+    assert error_in_ort(model, out, unseen) < by_magnitude / 3
+    weights = np.concat([stored(out)[name].ravel() for name in report.layers])
+    assert np.mean(weights == 0) == pytest.approx(0.8, abs=1e-3) == report.zeros
+    assert report.weight_bytes[1] < report.weight_bytes[0]
+    onnx.checker.check_model(out)
+
+
+def test_the_default_stays_within_its_budget_on_unseen_samples(out):
+    report = compress(classifier(), out, [SAMPLES])
+    assert report.written
+    assert report.zeros == max(trial.zeros for trial in report.trials if trial.within_budget) > 0.5
+    before, after = (run_ort(model, UNSEEN)[0] for model in (classifier(), out))
+    chances = np.exp(before) / np.exp(before).sum(axis=1, keepdims=True)
+    assert np.mean(chances.max(axis=1) - chances[np.arange(2000), after.argmax(axis=1)]) < 0.015
+
+
+def test_nothing_is_written_if_nothing_is_gained(out):
+    out.write_bytes(b"an older file")
+    report = compress(classifier("y"), out, [{"x": normal(1, 300, 48)}])
+    assert not report.written
+    assert [trial.within_budget for trial in report.trials] == [False] * len(report.trials) != []
+    assert out.read_bytes() == b"an older file"
+
+
+def test_a_metric_of_ones_own_decides(out):
+    labels = run_ort(classifier(), UNSEEN)[0].argmax(axis=1)
+
+    def accuracy(session):
+        return 100 * np.mean(session.run(None, UNSEEN)[0].argmax(axis=1) == labels)
+
+    report = compress(classifier("y"), out, [SAMPLES], metric=accuracy, budget=16)
+    (chosen,) = (trial for trial in report.trials if trial.zeros == report.zeros)
+    assert 0 < 100 - accuracy(ortlite.InferenceSession(out)) == pytest.approx(chosen.loss)
+    assert chosen.loss <= 16
+
+
+def test_the_seed_decides_the_file_and_batching_does_not(out):
+    class Reader:
+        rows = iter(SAMPLES["x"])
+
+        def get_next(self):
+            return next(({"x": row[None]} for row in self.rows), None)
+
+    files = []
+    for data, seed in [([SAMPLES], 3), (Reader(), 3), ([SAMPLES], 4)]:
+        compress(classifier(), out, data, zeros=0.7, seed=seed)
+        files.append(out.read_bytes())
+    assert files[0] == files[1] != files[2]
+
+
+def test_what_lies_under_the_padding_changes_nothing(out):
+    clean = token_samples(1, 100)
+    noisy = clean | {"input_ids": np.where(clean["attention_mask"], clean["input_ids"], 17)}
+    results = []
+    for samples in (clean, noisy):
+        report = compress(encoder(), out, [samples], zeros=0.7)
+        results.append([stored(out), report.agreements[0].loss])
+    assert_same(*results, atol=1e-5)
+
+
+def test_an_excluded_weight_and_its_bias_stay(out):
+    report = compress(classifier(), out, [SAMPLES], zeros=0.7, exclude=["sec*"])
+    assert report.left_alone == {"second": "it is excluded"}
+    assert list(report.layers) == ["first", "head"]
+    for name in ("second", "second_bias"):
+        assert_same(stored(out)[name], stored(classifier())[name])
+
+
+def test_a_pruned_model_can_be_pruned_further(out, tmp_path):
+    first = compress(classifier(), out, [SAMPLES], zeros=0.75)
+    with pytest.raises(ortlite.Error, match=r"75\.0% zeros already"):
+        compress(out, tmp_path / "more.onnx", [SAMPLES], zeros=0.7)
+    second = compress(out, tmp_path / "more.onnx", [SAMPLES], zeros=0.8)
+    assert second.zeros == pytest.approx(0.8, abs=1e-3)
+    assert all(second.layers[name] >= share - 1e-3 for name, share in first.layers.items())
+    assert error_in_ort(classifier(), tmp_path / "more.onnx", UNSEEN) < 0.2
+
+
+def test_an_interruption_or_a_full_disk_leaves_no_output(out, monkeypatch):
+    def interrupt(activity, finished):
+        if activity.startswith("fitting") and finished > 0:
+            raise KeyboardInterrupt
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(KeyboardInterrupt):
+        compress(classifier(), out, [SAMPLES], zeros=0.7, progress=interrupt)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ortlite.Error, match="No space left"):
+        compress(classifier(), out, [SAMPLES], zeros=0.7)
+    assert list(out.parent.iterdir()) == []
+
+
+def test_the_original_is_never_overwritten(out):
+    onnx.save(classifier(), out)
+    with pytest.raises(ortlite.Error, match="it is the original"):
+        compress(out, out.parent / "." / out.name, [SAMPLES])
+
+
+def with_nan():
+    x = SAMPLES["x"].copy()
+    x[76, 5] = np.nan
+    return [{"x": x}]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ([], {}, "too few samples: 0"),
+        ([{"x": SAMPLES["x"][:63]}], {}, "too few samples: 63 distinct, but 64"),
+        (itertools.repeat({"x": SAMPLES["x"][:5]}), {}, "too few samples: 5 distinct"),
+        ([{"z": SAMPLES["x"]}], {}, "feed 1 has 'z', but the model takes 'x'"),
+        ([{"x": SAMPLES["x"][:, :47]}], {}, "refuses sample 1: .*47"),
+        ([SAMPLES, {"x": SAMPLES["x"].astype(float)}], {}, "refuses sample 601: .*float64"),
+        (with_nan(), {}, "in sample 77, 'x' holds NaN"),
+        ([SAMPLES["x"]], {}, "feed 1 is a ndarray"),
+        ("samples.npz", {}, "data is a str"),
+        ([SAMPLES], {"zeros": 80}, "zeros is 80"),
+        ([SAMPLES], {"budget": 1}, "0.01 for one point"),
+        ([SAMPLES], {"zeros": 0.8, "budget": 0.1}, "not both"),
+        ([SAMPLES], {"metric": len}, "budget say how far"),
+        ([SAMPLES], {"epochs": 3}, "needs recover"),
+        ([SAMPLES], {"outputs": "boxes"}, "outputs is 'boxes'"),
+        ([SAMPLES], {"exclude": ["*"]}, "nothing to prune.*excluded"),
+    ],
+)
+def test_bad_input_is_refused_before_the_long_work(data, options, message, out):
+    activities = set()
+    with pytest.raises(ortlite.Error, match=message):
+        compress(classifier(), out, data, progress=lambda now, _: activities.add(now), **options)
+    assert activities <= {"reading"}
+
+
+def test_an_overflow_inside_the_model_is_named(out):
+    text = "g (float[n, 48] x) => (float[n, 8] y) { a = Exp(x) y = MatMul(a, w) }"
+    model = parse_model(text, {"w": normal(1, 48, 8)})
+    with pytest.raises(ortlite.Error, match="'w' meets NaN or overflows"):
+        compress(model, out, [{"x": SAMPLES["x"] * 100}], zeros=0.7)
