@@ -20,7 +20,7 @@ from ortlite.graph.schemas import find_schema
 from ortlite.kernels.broadcasting import broadcasts_one_way, broadcasts_to
 from ortlite.kernels.reference import reference_kernel
 from ortlite.kernels.registry import Kernel, find_kernel
-from ortlite.kernels.sparse.weights import StoredWeight, as_weight
+from ortlite.kernels.sparse.weights import StoredWeight, as_sparse_by_type, as_weight, skips_absent
 from ortlite.sparse.host import densify
 
 # What NumPy, or a kernel, raises when operands do not fit the operator or one another.
@@ -85,6 +85,8 @@ class PreparedNode:
     def _run_sparse(self, inputs: tuple[Any, ...]) -> Any:
         if self._sparse is None and (kernel := find_kernel(self.node, "sparse")) is not None:
             self._sparse = _bind(kernel, self.node)
+        if skips_absent(self.node):
+            inputs = tuple(map(as_sparse_by_type, inputs))
         result = NotImplemented if self._sparse is None else self._sparse(*inputs)
         self.kept_sparse = result is not NotImplemented
         if result is NotImplemented:

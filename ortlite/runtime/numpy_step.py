@@ -12,7 +12,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
-from ortlite.kernels.sparse.weights import as_weight, skips_absent
+from ortlite.kernels.sparse.weights import as_weight
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
@@ -33,7 +33,7 @@ class NumpyStep(Step):
         self._weights = {n: graph.constants[n] for n in self.inputs if _is_weight(n, graph)}
         candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
         self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
-        self._stored_sparse = [] if skips_absent(node) else _stored_sparse(node, graph)
+        self._stored_sparse = _stored_sparse(node, graph)
         self._reason = reason or _why_not_generated(node, graph, settings)
         self._row: ExplainRow | None = None
 

@@ -193,6 +193,22 @@ def test_an_infinite_weight_meets_a_convolutions_padding(target, groups):
     assert_same(session_of(model).run(None, feeds), run_ort(model, feeds))
 
 
+@pytest.mark.parametrize("width", [1, 5, 140])
+@pytest.mark.parametrize("unread", [1, 15])
+def test_the_unpacked_kernel_notices_rows_that_it_reads_and_those_it_does_not(
+    target, width, unread
+):
+    rng = np.random.default_rng(12)
+    weight = np.abs(whole_numbers(rng, (30, 20), 0.3))
+    weight[:, :unread] = 0
+    declared, stored = {"x": ("f", [20, width])}, {"w": sparse_initializer(weight)}
+    session = session_of(make_model([node("MatMul", "w x")], declared, weights=stored), False)
+    for row in range(20):
+        x = whole_numbers(rng, (20, width))
+        x[row, rng.integers(width)] = SPECIALS[row % 3]
+        assert_same(session.run(None, {"x": x})[0], term_by_term(weight, x))
+
+
 def test_a_huge_initializer_stays_sparse():
     size = 200_000
     weight = sparse_proto(np.float32([2, 3]), [5 * size + 7, 9 * size + 1], (size, size))

@@ -20,6 +20,7 @@ from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
+from ortlite.kernels.cpu.non_finite import Witness
 
 TILE_VECTORS = 8  # accumulators across one output row
 LOOKAHEAD = 16  # entries between a prefetch and its use
@@ -28,8 +29,11 @@ TASK_WORK = 1 << 18  # multiply-adds that are worth handing to another thread
 TASKS_PER_THREAD = 8
 
 
-def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
-    """`matrix @ dense`, for a float32 CSR matrix on the host and a float32 array of rank 2."""
+def csr_times_dense(matrix: SparseTensor, dense: Array) -> tuple[Array, bool]:
+    """`matrix @ dense`, for a float32 CSR matrix on the host and a float32 array of rank 2.
+
+    Also says whether the result may hold inf or NaN.
+    """
     if matrix.shape[1] != dense.shape[0] or not matrix.dtype == dense.dtype == np.float32:
         raise ValueError(f"the CSR kernel cannot multiply {matrix} by {dense.dtype} {dense.shape}")
     values, indices, indptr = (part.numpy() for part in parts_of(matrix))
@@ -37,9 +41,9 @@ def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
     width = dense.shape[1]
     result = aligned_empty((matrix.shape[0], width), np.float32)
     if result.size == 0:
-        return result
+        return result, False
 
-    team = current_team()
+    team, suspect = current_team(), np.zeros(1, np.int64)
     tasks = 1 + matrix.nnz * width // TASK_WORK if team.size > 1 else 1
     bounds = _row_bounds(indptr, min(tasks, TASKS_PER_THREAD * team.size))
     lanes = current_target().lanes if width > 1 else 1
@@ -57,7 +61,7 @@ def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
         source, target = (Linear(address_of(x) + 4 * start, (4 * tile,)) for x in (dense, result))
         arguments: tuple[Argument, ...] = (
             Linear(address_of(bounds), (0, bounds.itemsize)),
-            *map(address_of, (values, indices, indptr)),
+            *map(address_of, (suspect, values, indices, indptr)),
             *(matrix.nnz - 1, source, target, width, count % lanes),
         )
         return Stage((tiles, bounds.size - 1), [Call(kernel, arguments)])
@@ -65,7 +69,7 @@ def csr_times_dense(matrix: SparseTensor, dense: Array) -> Array:
     whole, rest = divmod(width, tile)
     stages = [columns(0, tile, whole)] if whole else []
     team.run_stages(*stages, *([columns(whole * tile, rest, 1)] if rest else []))
-    return result
+    return result, bool(suspect[0])
 
 
 def _row_bounds(indptr: Array, tasks: int) -> Array:
@@ -87,7 +91,7 @@ def _rows(
     pointer_type: np.dtype[Any],
 ) -> None:
     """One tile of columns, `vectors` wide, of the rows from `bounds[0]` to `bounds[1]`."""
-    bounds, values = code.integers(), code.floats()
+    bounds, suspect, values = code.integers(), code.integers(), code.floats()
     indices, indptr = code.integers(index_type), code.integers(pointer_type)
     last_entry, dense, result = code.integer(), code.floats(), code.floats()
     width, tail = code.integer(), code.integer()
@@ -95,6 +99,7 @@ def _rows(
     # A row need not start on a cache line, so its last element may lie in one more.
     lines = [*range(0, vectors * lanes - 1, CACHE_LINE // 4), vectors * lanes - 1]
 
+    witness = Witness(code, lanes)
     with code.loop(bounds[0], bounds[1]) as row:
         totals = [code.variable(code.vector(0.0, lanes)) for _ in masks]
         with code.loop(indptr[row], indptr[row + 1]) as entry:
@@ -107,3 +112,6 @@ def _rows(
                 total.set(total.get() + value * (source + vector * lanes).load(lanes, mask))
         for vector, (total, mask) in enumerate(zip(totals, masks, strict=True)):
             (result + row * width + vector * lanes).store(total.get(), mask)
+        witness.see([total.get() for total in totals])
+    with code.when(witness.suspects()):
+        suspect[0] = 1

@@ -29,8 +29,8 @@ class Zeros(enum.Enum):
 class Witness:
     """The lanewise sum of the vectors that it is shown."""
 
-    def __init__(self, code: Code) -> None:
-        self._total = code.variable(code.vector(0.0))
+    def __init__(self, code: Code, lanes: int | None = None) -> None:
+        self._total = code.variable(code.vector(0.0, lanes))
 
     def see(self, vectors: Sequence[Float]) -> None:
         """Added in pairs first, so that a loop waits for only one addition."""

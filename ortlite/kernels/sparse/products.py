@@ -18,7 +18,13 @@ from ortlite.kernels.sparse.entries import (
     dense,
     is_better_dense,
 )
-from ortlite.kernels.sparse.weights import StoredWeight, as_weight, is_finite, with_pruned_terms
+from ortlite.kernels.sparse.weights import (
+    StoredWeight,
+    as_weight,
+    is_finite,
+    unread_rows,
+    with_pruned_terms,
+)
 from ortlite.sparse.host import (
     as_csr,
     from_linear_entries,
@@ -35,7 +41,10 @@ _WORTH_TRANSPOSING = 256
 def product(
     a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool = False
 ) -> Operand:
-    """`op(a) @ op(b)` of two matrices. Only two sparse ones may give a sparse result."""
+    """`op(a) @ op(b)` of two matrices. Only two sparse ones may give a sparse result.
+
+    Absent entries are skipped, except that those of a StoredWeight count as the zeros they are.
+    """
     if a.ndim != 2 or b.ndim != 2:
         raise invalid_argument(f"the operands must be matrices, not {a.shape} and {b.shape}")
     if a.dtype != b.dtype or a.dtype.kind in "Ob":
@@ -50,7 +59,12 @@ def product(
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
         # The zeros of a dense copy would make NaN of an infinity.
         if not _fills_the_result(a, b, rows, inner, columns) or not is_finite(a):
-            return _sparse_times_sparse(a, transpose_a, b, transpose_b)
+            result = _sparse_times_sparse(a, transpose_a, b, transpose_b)
+            if isinstance(a, StoredWeight):
+                result = with_pruned_terms(result, b, a, (transpose_b, transpose_a), on_left=True)
+            if isinstance(b, StoredWeight):
+                result = with_pruned_terms(result, a, b, (transpose_a, transpose_b), on_left=False)
+            return result
         b = dense(b)
     check_allocation((rows, columns), a.dtype, "the product")
     if isinstance(a, SparseTensor):
@@ -58,18 +72,6 @@ def product(
     if isinstance(b, SparseTensor):
         return _sparse_times_dense(b, not transpose_b, a if transpose_a else a.T).T
     return np.asarray((a.T if transpose_a else a) @ (b.T if transpose_b else b))
-
-
-def _full_product(
-    a: Operand, b: Operand, transpose_a: bool = False, transpose_b: bool = False
-) -> Operand:
-    """`product`, in which a weight's absent entries count as the zeros that they are."""
-    result = product(a, b, transpose_a, transpose_b)
-    if isinstance(a, StoredWeight):
-        result = with_pruned_terms(result, b, a, (transpose_b, transpose_a), on_left=True)
-    if isinstance(b, StoredWeight):
-        result = with_pruned_terms(result, a, b, (transpose_a, transpose_b), on_left=False)
-    return result
 
 
 def _reshaped(x: Operand, shape: Shape) -> Operand:
@@ -103,13 +105,18 @@ def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
 
 
 def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
-    wide = b.astype(working_type(b.dtype), copy=False)
+    wide, is_weight = b.astype(working_type(b.dtype), copy=False), isinstance(a, StoredWeight)
     if wide.dtype != np.float32 or (transpose and b.shape[1] < _WORTH_TRANSPOSING):
         result: Array = _to_scipy(a, transpose) @ wide
+        suspect = True
     else:
         from ortlite.kernels.cpu.csr import csr_times_dense
 
-        result = csr_times_dense(_widened_csr(transposed(a) if transpose else a), wide)
+        result, suspect = csr_times_dense(_widened_csr(transposed(a) if transpose else a), wide)
+        # A finite result vouches for the rows that the entries read, and spares a pass over them.
+        suspect = suspect or (is_weight and not is_finite(unread_rows(a, transpose, wide)))
+    if is_weight and suspect:
+        result = dense(with_pruned_terms(result, wide, a, (False, transpose), on_left=True))
     return result.astype(b.dtype, copy=False)
 
 
@@ -134,7 +141,7 @@ def matmul(a: Operand, b: Operand) -> Operand:
     if b.ndim == 1:
         b = _reshaped(b, (*b.shape, 1))
     if b.ndim == 2:
-        result = _full_product(_reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b)
+        result = product(_reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1])), b)
     else:
         result = _batched_product(_reshaped(a, (1, *a.shape)) if a.ndim == 1 else a, b, batch)
     return reshaped(result, (*batch, *rows, *columns))
@@ -146,7 +153,7 @@ def _batched_product(a: Operand, b: Operand, batch: Shape) -> Array:
     result = np.empty(shape, a.dtype)
     lefts, rights = (np.broadcast_to(_matrices(x), batch) for x in (a, b))
     for index in np.ndindex(batch):
-        result[index] = dense(_full_product(lefts[index], rights[index]))
+        result[index] = dense(product(lefts[index], rights[index]))
     return result
 
 
@@ -187,7 +194,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Operand:
-    result = _scaled(_full_product(a, b, bool(transA), bool(transB)), alpha)
+    result = _scaled(product(a, b, bool(transA), bool(transB)), alpha)
     if c is None or beta == 0:
         return result
     if np.broadcast_shapes(result.shape, c.shape) != result.shape:
@@ -199,4 +206,4 @@ def gemm(
 def sparse_to_dense_matmul(
     a: Operand, b: Operand, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Array:
-    return dense(_scaled(product(a, b, bool(transA), bool(transB)), alpha))
+    return dense(gemm(a, b, alpha=alpha, transA=transA, transB=transB))

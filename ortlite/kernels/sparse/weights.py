@@ -6,6 +6,8 @@ is fed, or that an operator for sparse matrices takes.
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,18 @@ import numpy as np
 from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
+from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.kernels.sparse.entries import Operand, combine
 from ortlite.sparse.host import from_linear_entries, linear_entries, transposed, with_values
 
 RELAY_PRODUCTS = ("sparse_dense", "sparse_dense_padded", "sparse_conv2d")
+_BY_TYPE = (*RELAY_PRODUCTS, "SparseToDenseMatMul")
+_FEW_UNREAD = 4  # With more than one row in this many, picking them is slower than reading all.
+
+# By a weight's indices, which it keeps from run to run, and then its shape and orientation.
+_unread: weakref.WeakKeyDictionary[Tensor, dict[Hashable, Array]]
+_unread = weakref.WeakKeyDictionary()
 
 
 class StoredWeight(SparseTensor):
@@ -28,21 +37,43 @@ class StoredWeight(SparseTensor):
 
 def as_weight(value: Any) -> Any:
     """Anything but a sparse tensor is returned as it is."""
-    if type(value) is not SparseTensor:
+    return _as_class(value, StoredWeight)
+
+
+def as_sparse_by_type(value: Any) -> Any:
+    """The inverse of `as_weight`."""
+    return _as_class(value, SparseTensor)
+
+
+def _as_class(value: Any, kind: type[SparseTensor]) -> Any:
+    if not isinstance(value, SparseTensor) or type(value) is kind:
         return value
-    weight = object.__new__(StoredWeight)
-    weight._format, weight._shape, weight._parts = value.format, value.shape, parts_of(value)
-    return weight
+    twin = object.__new__(kind)
+    twin._format, twin._shape, twin._parts = value.format, value.shape, parts_of(value)
+    return twin
 
 
 def skips_absent(node: Node) -> bool:
-    """Whether a MatMul, Gemm or Conv stands for an operator whose weight is sparse by type."""
-    return node.written_as in RELAY_PRODUCTS
+    """Whether it is, or stands for, a product whose weight is sparse by type."""
+    return (node.written_as or node.op_type) in _BY_TYPE
 
 
 def is_finite(x: Operand) -> bool:
     values = x.values.numpy() if isinstance(x, SparseTensor) else x
     return values.dtype.kind in "biu" or bool(np.isfinite(values).all())
+
+
+def unread_rows(weight: SparseTensor, transpose: bool, x: Array) -> Array:
+    """At least the rows of x that no entry meets in `op(weight) @ x`."""
+    known, form = _unread.setdefault(weight.indices, {}), (weight.shape, transpose)
+    if form not in known:
+        is_unread = np.ones(weight.shape[not transpose], bool)
+        is_unread[np.divmod(linear_entries(weight)[0], weight.shape[1])[not transpose]] = False
+        known[form] = np.flatnonzero(is_unread)
+    rows = known[form]
+    if rows.size * _FEW_UNREAD > len(x):
+        return x
+    return x.take(rows, axis=0) if x.flags.c_contiguous else x[rows]  # `take` would copy all of x
 
 
 def pattern(weight: SparseTensor) -> SparseTensor:

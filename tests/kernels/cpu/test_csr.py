@@ -30,7 +30,7 @@ def test_every_width_stays_inside_its_buffers(monkeypatch, side, index_type, cac
         source = scipy.sparse.csr_array(a)
         parts = source.data, source.indices.astype(index_type), source.indptr.astype(index_type)
         matrix = from_parts("csr", a.shape, *(wrap(guarded(part, side)) for part in parts))
-        assert_same(csr.csr_times_dense(matrix, guarded(b, side)), a @ b)
+        assert_same(csr.csr_times_dense(matrix, guarded(b, side))[0], a @ b)
 
 
 def test_threads_cover_uneven_rows(monkeypatch):
@@ -39,8 +39,9 @@ def test_threads_cover_uneven_rows(monkeypatch):
     a, b = small_integers(rng, (200, 300), 0.02), small_integers(rng, (300, 150))
     a[:7], a[50], a[-9:] = 0, 1, 0
     with Team(3).activate():
-        result = csr.csr_times_dense(SparseTensor.from_scipy(scipy.sparse.csr_array(a)), b)
+        result, suspect = csr.csr_times_dense(SparseTensor.from_scipy(scipy.sparse.csr_array(a)), b)
     assert_same(result, a @ b)
+    assert not suspect
 
 
 def test_strided_and_unaligned_operands():
@@ -48,7 +49,7 @@ def test_strided_and_unaligned_operands():
     a, b = small_integers(rng, (9, 11), 0.4), small_integers(rng, (11, 21))
     matrix = SparseTensor.from_scipy(scipy.sparse.csr_array(a))
     unaligned = np.frombuffer(b"\0" + b.tobytes(), np.float32, offset=1).reshape(b.shape)
-    assert_same(csr.csr_times_dense(matrix, unaligned), a @ b)
-    assert_same(csr.csr_times_dense(matrix, b[::-1, ::2]), a @ b[::-1, ::2])
+    assert_same(csr.csr_times_dense(matrix, unaligned)[0], a @ b)
+    assert_same(csr.csr_times_dense(matrix, b[::-1, ::2])[0], a @ b[::-1, ::2])
     with pytest.raises(ValueError, match="cannot multiply"):
         csr.csr_times_dense(matrix, b[:10])
