@@ -14,6 +14,7 @@ from ortlite.compat import errors
 from ortlite.compat.device import named_device
 from ortlite.compat.errors import RuntimeException, named_errors
 from ortlite.compat.value import ElementType, OrtValue, as_dtype, unwrap, wrap_sparse
+from ortlite.devices.cuda import CUDADriver
 from ortlite.devices.discovery import DRIVERS, get_driver
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.sparse_tensor import SparseTensor
@@ -52,7 +53,7 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """Read the input at an address on the CPU, which the caller must keep valid."""
+        """Read the input at an address on the CPU or in CUDA, which the caller must keep valid."""
         device = named_device(device_type, device_id)
         self.bind_cpu_input(name, _at_address(name, device, element_type, shape, buffer_ptr))
 
@@ -66,7 +67,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Have the output made on a device; with `buffer_ptr`, written at that CPU address."""
+        """Have the output made on a device; with `buffer_ptr`, written at that address."""
         device = named_device(device_type, device_id)
         if buffer_ptr is None:
             self._bind(name, device)
@@ -164,16 +165,17 @@ def _check_fit(name: str, result: OrtValue, target: OrtValue) -> None:
 def _at_address(
     name: str, device: Device, element_type: ElementType, shape: Sequence[int], address: int
 ) -> OrtValue:
-    if not device.is_host:
+    if device.kind == "opencl":
         raise errors.NotImplemented(
-            f"{name!r} cannot be bound to a raw pointer into {device}; "
-            "bind an OrtValue, which OrtValue.from_dlpack makes without a copy"
+            f"{name!r} cannot be bound to a raw pointer, since OpenCL has none; bind an OrtValue"
         )
     dtype, sizes = as_dtype(element_type), as_shape(shape)
     nbytes = math.prod(sizes) * dtype.itemsize
     if nbytes == 0:
-        return OrtValue(np.empty(sizes, dtype))
+        return OrtValue(to_device(np.empty(sizes, dtype), device))
     if dtype.hasobject or not isinstance(address, numbers.Integral) or address <= 0:
         raise errors.InvalidArgument(f"{name!r} cannot be {dtype} at the address {address!r}")
+    if not device.is_host and isinstance(driver := get_driver(device), CUDADriver):
+        return OrtValue.from_dlpack(driver.at_address(int(address), dtype, sizes))
     memory = (ctypes.c_char * nbytes).from_address(int(address))
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))

@@ -106,12 +106,13 @@ class OrtValue:
 
     @named_errors
     def data_ptr(self) -> int:
-        """The address of a contiguous tensor on the CPU."""
+        """The address of a contiguous tensor on the CPU or in CUDA."""
         tensor = self._tensor()
+        if tensor.device.kind == "cuda":
+            return int(tensor.allocator.view(tensor.buffer, tensor.dtype, tensor.shape).data.ptr)
         if not tensor.device.is_host:
             raise errors.NotImplemented(
-                f"ortlite gives no raw pointers into {tensor.device}; "
-                "bind the OrtValue itself, or share it through DLPack"
+                f"there are no raw pointers into {tensor.device}; bind the OrtValue itself"
             )
         return tensor.buffer.address
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +19,7 @@ from ortlite.devices.driver import (
     GROUP_SIZE,
     Argument,
     Driver,
+    Matrices,
     Pointer,
     check_index,
     failure,
@@ -22,13 +28,17 @@ from ortlite.devices.driver import (
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
+from ortlite.framework.status import Error
 
 _INSTALL_CUPY = (
-    "pip install 'ortlite[cuda12]' or 'ortlite[cuda13]', for the version that nvidia-smi shows"
+    "pip install 'ortlite[cuda12]' or 'ortlite[cuda13]', for the CUDA Toolkit that "
+    "`nvcc --version` shows; without a toolkit, add pip install 'cupy-cuda12x[ctk]' or "
+    "'cupy-cuda13x[ctk]', no newer than the version that nvidia-smi shows"
 )
 _INSTALL_DRIVER = "CUDA needs an NVIDIA GPU, and a driver as new as CuPy's version of CUDA"
-_INSTALL_TOOLKIT = "that needs NVRTC: install the CUDA Toolkit, or CuPy's extra [ctk]"
+_INSTALL_TOOLKIT = "install the CUDA Toolkit that CuPy was built for, or CuPy's extra [ctk]"
 _MEMORY_ALLOCATION_FAILED = 2  # the status in both the runtime's and the driver's API
+_DEFAULT_STREAM = 1  # as DLPack numbers it
 
 
 class CUDADriver(Driver):
@@ -44,40 +54,75 @@ class CUDADriver(Driver):
         self._cuda = self._cupy.cuda
         self._runtime = runtime = self._cuda.runtime
         try:
-            found = map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
+            found = [runtime.getDeviceProperties(n) for n in range(runtime.getDeviceCount())]
+            if not found:
+                raise unavailable(device, "CUDA finds no device", _INSTALL_DRIVER)
             names = [properties["name"].decode() for properties in found]
+            check_index(device, names)
+            with ThreadPoolExecutor(1) as thread:  # so that the caller's keeps its device
+                self._context = thread.submit(self._primary_context).result()
         except RuntimeError as error:
             raise unavailable(device, str(error), _INSTALL_DRIVER) from error
-        if not names:
-            raise unavailable(device, "CUDA finds no device", _INSTALL_DRIVER)
-        check_index(device, names)
         self.name = names[device.index]
+        self.processors = found[device.index]["multiProcessorCount"]
+        self._process = os.getpid()
+        self._multiplying = threading.Lock()  # a cuBLAS handle holds its stream and workspace
+        try:
+            self.compile('extern "C" __global__ void nothing() {}')
+        except Error as error:
+            raise unavailable(device, str(error), _INSTALL_TOOLKIT) from error
+
+    def _primary_context(self) -> int:
+        self._runtime.setDevice(self.device.index)
+        self._runtime.free(0)  # starts the context
+        return int(self._cuda.driver.ctxGetCurrent())
 
     @contextlib.contextmanager
     def _current(self, action: str) -> Iterator[None]:
-        """The current device and stream belong to the thread, and the caller may have set them."""
+        """The context and the stream belong to the thread, and the caller may have set them.
+
+        Going back to the caller's device by its number would start a context on GPU 0. A thread
+        with no context is on that GPU, and keeps ours if we are too: CuPy now counts on it.
+        """
+        api = self._cuda.driver
         try:
-            with self._cuda.Device(self.device.index):
-                # Leaving a `with stream:` block would undo a caller's `stream.use()`.
-                callers = self._cuda.get_current_stream()
+            callers_context = api.ctxGetCurrent() or (0 if self.device.index else self._context)
+            api.ctxSetCurrent(self._context)
+            # Leaving a `with stream:` block would undo a caller's `stream.use()`.
+            callers_stream = self._cuda.get_current_stream()
+            try:
                 self._cuda.Stream.null.use()
-                try:
-                    yield
-                finally:
-                    callers.use()
-        # CuPy's CUDA and NVRTC errors, and a library that it cannot load, are RuntimeErrors.
-        except (RuntimeError, self._cuda.compiler.CompileException) as error:
+                yield
+            finally:
+                callers_stream.use()
+                api.ctxSetCurrent(callers_context)
+        # CuPy's errors are RuntimeErrors, and a library that it cannot load may be an ImportError.
+        except (RuntimeError, ImportError, self._cuda.compiler.CompileException) as error:
             exhausted = getattr(error, "status", None) == _MEMORY_ALLOCATION_FAILED
             raise failure(self.device, action, error, out_of_memory=exhausted) from error
 
+    def _free_with(self, owner: object, free: Callable[[int], None], address: int) -> None:
+        """CuPy's own blocks are freed in whichever context is current, or start one on GPU 0."""
+
+        def release() -> None:
+            if os.getpid() == self._process:
+                with self._current("free memory"):
+                    free(address)
+
+        weakref.finalize(owner, release).atexit = False
+
     def allocate(self, nbytes: int) -> Any:
         with self._current(f"allocate {nbytes:,} bytes"):
-            return self._cuda.Memory(nbytes)  # not from CuPy's pool: the arena is ours
+            block = _Block(self._runtime.malloc(nbytes))
+        self._free_with(block, self._runtime.free, block.ptr)
+        return block
 
     def allocate_pinned(self, nbytes: int) -> Array:
         with self._current(f"pin {nbytes:,} bytes"):
-            block = self._cuda.PinnedMemory(nbytes, self._runtime.hostAllocPortable)
-            return np.frombuffer(self._cuda.PinnedMemoryPointer(block, 0), np.uint8, nbytes)
+            address = self._runtime.hostAlloc(nbytes, self._runtime.hostAllocPortable)
+        block = _PinnedBlock(address, nbytes)
+        self._free_with(block, self._runtime.freeHost, address)
+        return np.asarray(block)
 
     def upload(self, target: Pointer, source: Array) -> None:
         with self._current("copy from the host"):
@@ -95,9 +140,11 @@ class CUDADriver(Driver):
             self._runtime.memcpy(_address(target), _address(source), nbytes, kind)
 
     def compile(self, source: str) -> Any:
-        with self._current(f"compile a kernel ({_INSTALL_TOOLKIT})"):
-            program = self._cupy.RawModule(code=source)
-            program.compile()
+        with self._current("compile a kernel"):
+            # RawModule would flush subnormal numbers to zero, whatever its options.
+            binary, _ = self._cuda.compiler.compile_using_nvrtc(source, cache_in_memory=True)
+            program = self._cuda.Module()
+            program.load(binary)
             return program
 
     def kernel(self, program: Any, name: str) -> Any:
@@ -116,8 +163,32 @@ class CUDADriver(Driver):
         with self._current("finish its work"):
             self._cuda.Stream.null.synchronize()
 
+    @functools.cached_property
+    def _cublas(self) -> tuple[Any, int]:
+        """A handle of our own, which no other library's call can switch to TF32."""
+        library = self._cuda.cublas
+        return library, library.create()
+
+    def multiply(
+        self, a: Matrices, b: Matrices, y: Pointer, sizes: Shape, alpha: float, beta: float
+    ) -> None:
+        """y = alpha a b + beta y in float32, by cuBLAS. `sizes` is batch, rows, columns, depth."""
+        batch, rows, columns, depth = sizes
+        factors = np.array([alpha, beta], np.float32)
+        first = factors.ctypes.data
+        with self._multiplying, self._current("multiply with cuBLAS"):
+            library, handle = self._cublas
+            # cuBLAS's matrices are column-major, so it computes the transpose of y.
+            library.sgemmStridedBatched(
+                *(handle, int(b.transposed), int(a.transposed), columns, rows, depth, first),
+                *(_address(b.start), depth if b.transposed else columns, b.batch_stride),
+                *(_address(a.start), rows if a.transposed else depth, a.batch_stride),
+                *(first + factors.itemsize, _address(y), columns, rows * columns, batch),
+            )
+
     def as_cupy(self, pointer: Pointer, dtype: DType, shape: Shape, owner: object) -> Any:
-        """A CuPy array over this memory, which keeps `owner` alive."""
+        """A CuPy array over this memory, which keeps `owner` alive and is ready on any stream."""
+        self.synchronize()  # CuPy would make a consumer wait for the caller's stream, not for ours
         nbytes = math.prod(shape) * dtype.itemsize
         with self._current("share its memory"):
             if nbytes == 0:
@@ -125,10 +196,34 @@ class CUDADriver(Driver):
             memory = self._cuda.UnownedMemory(_address(pointer), nbytes, owner, self.device.index)
             return self._cupy.ndarray(shape, dtype, self._cuda.MemoryPointer(memory, 0))
 
-    def from_dlpack(self, foreign: object) -> Any:
+    def at_address(self, address: int, dtype: DType, shape: Shape) -> Any:
+        """A CuPy array over memory that the caller keeps valid."""
+        return self.as_cupy(Pointer(_Block(address)), dtype, shape, owner=None)
+
+    def from_dlpack(self, foreign: Any) -> Any:
         """A CuPy array over another library's, whose pending work comes before ours."""
+        capsule = foreign.__dlpack__(stream=_DEFAULT_STREAM)  # while the caller's stream is current
         with self._current("take an array through DLPack"):
-            return self._cupy.from_dlpack(foreign)
+            return self._cupy.from_dlpack(capsule)
+
+
+class _Block:
+    """Device memory. Its address has the name that it has in the CuPy blocks that we adopt."""
+
+    def __init__(self, ptr: int) -> None:
+        self.ptr = ptr
+
+
+class _PinnedBlock:
+    """NumPy makes this the base of an array over it, and so keeps it alive."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
 
 
 def _address(pointer: Pointer) -> int:

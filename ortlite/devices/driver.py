@@ -28,6 +28,14 @@ class Pointer(NamedTuple):
         return Pointer(buffer.memory, buffer.offset)
 
 
+class Matrices(NamedTuple):
+    """A batch of row-major matrices, or of their transposes. A stride of 0 repeats one."""
+
+    start: Pointer
+    transposed: bool
+    batch_stride: int
+
+
 # A NumPy scalar, or an array of one structure, is passed by value.
 Argument: TypeAlias = Pointer | np.generic | Array
 
@@ -41,6 +49,8 @@ class Driver(ABC):
 
     device: Device
     name: str  # the hardware's
+    is_cpu = False  # as PoCL's, which is slower than the CPU provider
+    processors: int  # how many work groups it takes to give every part of it one
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:

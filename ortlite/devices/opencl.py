@@ -26,8 +26,8 @@ from ortlite.framework.device import Device
 from ortlite.framework.status import Error, StatusCode
 
 _INSTALL_DRIVER = (
-    "install your GPU's OpenCL driver, or PoCL for the CPU "
-    "(pip install 'pyopencl[pocl]' on Linux x86-64, or apt install pocl-opencl-icd)"
+    "install your GPU's OpenCL driver, or PoCL for the CPU (pip install 'pyopencl[pocl]' on "
+    "Linux x86-64, apt install pocl-opencl-icd, or for a new processor conda-forge's pocl)"
 )
 
 
@@ -39,27 +39,25 @@ class OpenCLDriver(Driver):
         except ImportError as error:
             remedy = f"pip install 'ortlite[opencl]', and {_INSTALL_DRIVER}"
             raise unavailable(device, f"PyOpenCL cannot be imported ({error})", remedy) from error
-        found = _find_hardware(cl)
-        if not found:
-            raise unavailable(device, "no OpenCL driver has a device", _INSTALL_DRIVER)
-        check_index(device, [hardware.name.strip() for hardware in found])
-        self._hardware = found[device.index]
-        self.name = self._hardware.name.strip()
-        self._check_hardware()
+        names: list[str] = []
+        faults: list[str] = []
+        for hardware in _find_hardware(cl):  # One that cannot run kernels gets no number.
+            if fault := _fault(cl, hardware):
+                faults.append(f"{hardware.name.strip()} {fault}")
+                continue
+            names.append(hardware.name.strip())
+            if len(names) > device.index:
+                break
+        if not names:
+            fault = "; ".join(faults) or "no OpenCL driver has a device"
+            raise unavailable(device, fault, _INSTALL_DRIVER)
+        check_index(device, names)
+        self._hardware, self.name, self.processors = hardware, names[-1], hardware.max_compute_units
+        self.is_cpu = bool(hardware.type & cl.device_type.CPU)
         with self._errors("start"):
-            self._context = cl.Context([self._hardware])
+            self._context = cl.Context([hardware])
             self._queue = cl.CommandQueue(self._context)
         self._launching = threading.Lock()  # a kernel object holds its arguments
-
-    def _check_hardware(self) -> None:
-        if (most := self._hardware.max_work_group_size) < GROUP_SIZE:
-            fault = f"{self.name} runs {most} threads in a group, and ortlite needs {GROUP_SIZE}"
-            raise unavailable(self.device, fault, _INSTALL_DRIVER)
-        # This build of PoCL ends the process at the first launch if it finds no linker.
-        from_wheel = importlib.util.find_spec("pocl_binary_distribution") is not None
-        if from_wheel and "PoCL" in self._hardware.platform.version and not shutil.which("ld"):
-            remedy = "install the system's tool chain (apt install gcc libc6-dev)"
-            raise unavailable(self.device, "PoCL needs the linker ld, and finds none", remedy)
 
     @contextlib.contextmanager
     def _errors(self, action: str) -> Iterator[None]:
@@ -142,3 +140,18 @@ def _find_hardware(cl: Any) -> list[Any]:
             with contextlib.suppress(cl.Error):
                 found += platform.get_devices()
     return sorted(found, key=lambda hardware: not hardware.type & cl.device_type.GPU)
+
+
+def _fault(cl: Any, hardware: Any) -> str | None:
+    """Why the hardware cannot run our kernels."""
+    if (most := hardware.max_work_group_size) < GROUP_SIZE:
+        return f"runs {most} threads in a group, and ortlite needs {GROUP_SIZE}"
+    # This build of PoCL ends the process at the first launch if it finds no linker.
+    from_wheel = importlib.util.find_spec("pocl_binary_distribution") is not None
+    if from_wheel and "PoCL" in hardware.platform.version and not shutil.which("ld"):
+        return "needs the linker ld, and finds none (apt install gcc libc6-dev)"
+    try:
+        cl.Program(cl.Context([hardware]), "__kernel void nothing(void) {}").build(["-w"])
+    except cl.Error as error:
+        return f"cannot compile a kernel ({' '.join(str(error).split())})"
+    return None

@@ -19,7 +19,9 @@ _KINDS = {"CUDAExecutionProvider": "cuda", "OpenCLExecutionProvider": "opencl"}
 
 def available_providers() -> list[str]:
     """The providers whose first device works here, best first. This starts their drivers."""
-    return [*(name for name in _KINDS if _fault(name, {}) is None), CPU_PROVIDER]
+    working = [name for name in _KINDS if _fault(name, {}) is None]
+    slower = [name for name in working if get_driver(_device(name, {})).is_cpu]
+    return [*(name for name in working if name not in slower), CPU_PROVIDER, *slower]
 
 
 def resolve_providers(providers: Sequence[Provider] | None) -> tuple[list[str], Device | None]:

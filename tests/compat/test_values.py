@@ -224,7 +224,7 @@ def test_raw_pointers_that_cannot_be_used_are_refused():
     with pytest.raises(compat.InvalidArgument, match="address 0"):
         binding.bind_input("x", "cpu", 0, np.float32, X.shape, 0)
     with pytest.raises(compat.NotImplemented, match="from_dlpack"):
-        binding.bind_input("x", "cuda", 0, np.float32, X.shape, X.ctypes.data)
+        binding.bind_input("x", "opencl", 0, np.float32, X.shape, X.ctypes.data)
 
 
 @pytest.mark.parametrize("computes_there", [True, False])

@@ -10,6 +10,7 @@ import pytest
 from ortlite import Error, StatusCode, Tensor, to_device
 from ortlite.allocators import get_allocator
 from ortlite.allocators.device import PinnedAllocator, open_allocator
+from ortlite.devices import opencl
 from ortlite.devices.cuda import CUDADriver
 from ortlite.devices.discovery import get_driver
 from ortlite.devices.driver import Pointer
@@ -86,20 +87,6 @@ def test_an_index_past_the_last_lists_the_devices(device):
         get_allocator(f"{device.kind}:99")
 
 
-def test_cuda_memory_is_shared_through_dlpack():
-    device = require("cuda")
-    import cupy
-
-    tensor = to_device(np.arange(6, dtype=np.float32), device)
-    array = cupy.from_dlpack(tensor)
-    array *= 2
-    assert fetch(tensor).tolist() == [0, 2, 4, 6, 8, 10]
-    adopted = Tensor.from_dlpack(array, get_allocator(device))
-    array += 1
-    del array, tensor
-    assert fetch(adopted).tolist() == [1, 3, 5, 7, 9, 11]
-
-
 def test_a_forked_process_gets_an_error_and_does_not_hang(device, monkeypatch):
     tensor = to_device(np.arange(3), device)
     allocator = open_allocator(device)
@@ -109,3 +96,22 @@ def test_a_forked_process_gets_an_error_and_does_not_hang(device, monkeypatch):
         fetch(tensor)
     with pytest.raises(Error, match="forked after its driver started"):
         allocator.allocate(8)
+
+
+def test_opencl_hardware_that_cannot_compile_is_passed_over(monkeypatch):
+    device = require("opencl")
+    cl = pytest.importorskip("pyopencl")
+    working, program, attempts = get_driver(device)._hardware, cl.Program, []
+
+    def failing_once(context, source):
+        attempts.append(source)
+        return program(context, "this is not C" if len(attempts) == 1 else source)
+
+    monkeypatch.setattr(cl, "Program", failing_once)
+    monkeypatch.setattr(opencl, "_find_hardware", lambda cl: [working])
+    with pytest.raises(Error, match=r"opencl:0 is not available: .* cannot compile a kernel"):
+        OpenCLDriver(device)
+    attempts.clear()
+    monkeypatch.setattr(opencl, "_find_hardware", lambda cl: [working, working])
+    assert OpenCLDriver(device).name == working.name.strip()
+    assert len(attempts) == 2

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ortlite
+from ortlite.devices.discovery import get_driver
 from ortlite.runtime.device_providers import available_providers
 from tests.support.devices import DEVICES, PROVIDERS, require
 from tests.support.models import make_model, node
@@ -63,3 +64,9 @@ def test_a_session_on_the_cpu_touches_no_driver(tmp_path):
         "sys.exit('pyopencl' in sys.modules or 'cupy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], check=True)
+
+
+@pytest.mark.parametrize("is_cpu", [False, True])
+def test_opencl_on_the_processor_is_listed_after_the_cpu(monkeypatch, is_cpu):
+    monkeypatch.setattr(get_driver(require("opencl")), "is_cpu", is_cpu)
+    assert available_providers()[-1] == (PROVIDERS["opencl"] if is_cpu else CPU)

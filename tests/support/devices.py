@@ -1,6 +1,10 @@
-"""The devices that tests run on. One that is not here skips its tests, and says why."""
+"""The devices that tests run on. One that is not here skips its tests, and says why.
+
+Those in $ORTLITE_REQUIRED_DEVICES fail instead, so that a run cannot pass by skipping them all.
+"""
 
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -26,7 +30,8 @@ def _fault(name):
 def require(name):
     """The Device of that name. Skips the test if it is not available."""
     if fault := _fault(name):
-        pytest.skip(fault)
+        is_required = name in os.environ.get("ORTLITE_REQUIRED_DEVICES", "").split()
+        (pytest.fail if is_required else pytest.skip)(fault)
     return Device.parse(name)
 
 
