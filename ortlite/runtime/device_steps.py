@@ -19,14 +19,15 @@ from ortlite.framework.status import Error, StatusCode
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.device.launch import clone
-from ortlite.kernels.device.operators import (
-    Operator,
-    find_operator,
+from ortlite.kernels.device.operators import Operator, find_operator
+from ortlite.kernels.device.packing import (
     is_transposed,
-    pack_operand,
+    pack_feed,
+    pack_weight,
     takes_sparse,
+    why_dense,
 )
-from ortlite.kernels.device.sparse_matrix import SparseMatrix
+from ortlite.kernels.device.products import Factor, Sparse
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
 from ortlite.optimizer.placement import UPLOAD
@@ -37,21 +38,18 @@ from ortlite.runtime.step import RunContext, Step, Values
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import count_nonzeros, densify
 
-# An estimate from the loads that each kernel makes for one multiplication; no GPU has timed it.
-_DENSEST_SPARSE = 1 / 3
-
 
 @dataclass(frozen=True)
 class Weight:
     """A constant in device memory."""
 
-    value: Tensor | SparseMatrix
+    value: Factor
     density: float | None
     reason: str
 
     @property
     def nbytes(self) -> int:
-        parts = self.value.parts if isinstance(self.value, SparseMatrix) else (self.value,)
+        parts = self.value.parts if isinstance(self.value, Sparse) else (self.value,)
         return sum(part.nbytes for part in parts)
 
 
@@ -63,7 +61,7 @@ class DeviceSteps:
         self._constants = graph.constants
         self._settings = settings
         self._device = Device.parse(settings.device)
-        self._weights: dict[tuple[str, bool | None], Weight] = {}
+        self._on_device: dict[tuple[str, bool | None], Factor] = {}
 
     def step(self, node: Node) -> Step:
         operator = find_operator(node)
@@ -82,28 +80,30 @@ class DeviceSteps:
     def _weight(self, node: Node, slot: int) -> Weight:
         name = node.inputs[slot]
         constant = self._constants[name]
-        could_be_sparse = takes_sparse(node, slot, constant.ndim)
-        key = name, is_transposed(node, slot) if could_be_sparse else None
-        if key not in self._weights:
-            density = _density(constant)
-            reason = self._why_dense(constant, density) if could_be_sparse else ""
-            value: Tensor | SparseMatrix
-            if could_be_sparse and not reason:
-                value = pack_operand(node, slot, constant, self._device)
-                reason = f"the weight is on the device as {value}"
-            else:
-                value = _dense_on(self._device, constant, node, name)
-                if isinstance(constant, SparseTensor):
-                    reason = f"no sparse device kernel takes {name!r}, so it was made dense"
-            self._weights[key] = Weight(value, density, reason)
-        return self._weights[key]
+        density = self._density(name)
+        if not takes_sparse(node, slot, constant.ndim):
+            reason = None
+        elif self._settings.sparse_kernels:
+            reason = why_dense(node, constant, density)
+        else:
+            reason = "sparse_kernels is 'off'"
+        key = name, is_transposed(node, slot) if reason == "" else None
+        if key not in self._on_device:
+            self._on_device[key] = (
+                pack_weight(node, slot, constant, self._device)
+                if reason == ""
+                else _dense_on(self._device, constant, node, name)
+            )
+        value = self._on_device[key]
+        if isinstance(value, Sparse):
+            reason = f"the weight is on the device as {value}"
+        elif reason is None and isinstance(constant, SparseTensor):
+            reason = f"no sparse device kernel takes {name!r}, so it was made dense"
+        return Weight(value, density, reason or "")
 
-    def _why_dense(self, constant: Constant, density: float | None) -> str:
-        if not self._settings.sparse_kernels:
-            return "sparse_kernels is 'off'"
-        if isinstance(constant, SparseTensor) or (density or 0) <= _DENSEST_SPARSE:
-            return ""
-        return f"the sparse device kernel takes densities up to {_DENSEST_SPARSE:.0%}"
+    def _density(self, name: str) -> float | None:
+        constant = self._constants[name]
+        return count_nonzeros(constant) / constant.size if constant.size else None
 
 
 class DeviceStep(Step):
@@ -188,12 +188,12 @@ class KernelStep(DeviceStep):
             raise self._failure(StatusCode.INVALID_ARGUMENT, error, inputs) from error
 
     def _keeps_sparse_on_host(self, values: Values) -> bool:
-        """A device has sparse kernels only for products; the host has them for much more."""
-        return (
-            self._operator.cost != "heavy"
-            and any(isinstance(values[name], SparseTensor) for name in self.inputs)
-            and find_kernel(self._node, "sparse") is not None
-        )
+        """A device has sparse kernels only for products of one such operand."""
+        sparse = sum(isinstance(values[name], SparseTensor) for name in self.inputs)
+        is_heavy = self._operator.cost == "heavy"
+        if is_heavy and any(isinstance(each.value, Sparse) for each in self._weights.values()):
+            return False
+        return sparse > is_heavy and find_kernel(self._node, "sparse") is not None
 
     def _run_on_host(self, values: Values) -> Any:
         inputs = []
@@ -217,7 +217,7 @@ class KernelStep(DeviceStep):
             return densify(value)
         if takes_sparse(self._node, slot, value.ndim):
             self._was_fed_sparse = True
-            return pack_operand(self._node, slot, value, self._device)
+            return pack_feed(self._node, slot, value, self._device)
         return _dense_on(self._device, value, self._node, name)
 
     def _run_on_shape(self, x: Tensor, *rest: Any) -> Any:
@@ -228,7 +228,7 @@ class KernelStep(DeviceStep):
         given = []
         for slot, (name, value) in enumerate(zip(self._node.inputs, inputs, strict=True)):
             if name:
-                flipped = isinstance(value, SparseMatrix) and is_transposed(self._node, slot)
+                flipped = isinstance(value, Sparse) and is_transposed(self._node, slot)
                 given.append(f"{name!r} {value.shape[:: -1 if flipped else 1]}")
         return Error(code, f"{self._node}: {error}; given {', '.join(given)}")
 
@@ -239,7 +239,7 @@ class KernelStep(DeviceStep):
         weights = self._weights.values()
         main = max(weights, key=lambda weight: math.prod(weight.value.shape), default=None)
         reason = next((weight.reason for weight in weights if weight.reason), "")
-        is_sparse = any(isinstance(weight.value, SparseMatrix) for weight in weights)
+        is_sparse = any(isinstance(weight.value, Sparse) for weight in weights)
         if self._was_fed_sparse and not is_sparse:
             is_sparse, reason = True, "a sparse operand goes to the device as it is, in each run"
         elif self._operator.run is None:
@@ -263,7 +263,3 @@ def _dense_on(device: Device, value: Constant, node: Node, name: str) -> Tensor:
     if isinstance(value, SparseTensor):
         value = densify(value, f"the dense copy of sparse {name!r} that {node} needs")
     return to_device(value, device)
-
-
-def _density(constant: Constant) -> float | None:
-    return count_nonzeros(constant) / constant.size if constant.size else None

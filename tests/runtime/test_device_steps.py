@@ -79,7 +79,7 @@ def test_a_pruned_mlp_has_one_upload_and_one_download(device, traffic, store):
     sparse = [row for row in rows if row.kind == "sparse"]
     assert [row.weights[0] for row in sparse] == ["w1", "w2", "w3"]
     assert sparse[1].density == pytest.approx(0.1)
-    assert sparse[1].weight_bytes == 480 * 8 + 51 * 4
+    assert 480 * 5 < sparse[1].weight_bytes < 96 * 50 * 4 / 3
     for batch in 1, 37:
         feeds = {"x": normal(batch, 64)}
         traffic.clear()
@@ -191,7 +191,7 @@ def test_a_huge_sparse_weight_is_never_made_dense(device):
 def test_gemm_with_the_weight_on_either_side(device, constant, flags):
     rng = np.random.default_rng(0)
     shapes = {"a": (7, 11)[:: 1 - 2 * flags[0]], "b": (11, 6)[:: 1 - 2 * flags[1]], "c": (6,)}
-    feeds = {name: small_integers(rng, shape, 0.2) for name, shape in shapes.items()}
+    feeds = {name: small_integers(rng, shape, 0.1) for name, shape in shapes.items()}
     weights = {constant: feeds.pop(constant)}
     gemm = node("Gemm", "a b c", transA=flags[0], transB=flags[1], alpha=2.0, beta=0.5)
     model = make_model([gemm], feeds, weights=weights)
@@ -200,13 +200,47 @@ def test_gemm_with_the_weight_on_either_side(device, constant, flags):
     assert_same(session.run(None, feeds), run_ort(model, feeds))
 
 
-def test_with_sparse_kernels_off_every_zero_is_multiplied(device):
+def test_with_sparse_kernels_off_a_weight_is_dense(device):
     options = ortlite.SessionOptions()
     options.sparse_kernels = "off"
-    model = make_model([node("MatMul", "x w")], {"x": BATCH}, weights={"w": pruned(64, 5) * 0})
-    feeds = {"x": np.full((1, 64), np.inf, np.float32)}
-    assert np.isnan(load(model, device, options).run(None, feeds)[0]).all()
-    assert not load(model, device).run(None, feeds)[0].any()
+    assert {row.kind for row in load(mlp(), device, options).explain()} == {"dense"}
+
+
+@pytest.mark.parametrize("zeros", [0.9, 0.998, 1.0])
+@pytest.mark.parametrize("count", [1, 6, 40])
+@pytest.mark.parametrize("wild", [np.inf, np.nan])
+def test_inf_or_nan_times_a_pruned_weight_is_nan(device, zeros, count, wild):
+    weight, x = prune(normal(64, 96), zeros), normal(count, 64)
+    x[-1, np.abs(weight).max(1).argmax()] = wild
+    for nodes, w, feed in [("x w", weight, x), ("w x", weight.T, x.T)]:
+        model = make_model([node("MatMul", nodes)], {"x": feed}, weights={"w": w})
+        session = load(model, device)
+        assert "sparse" in {row.kind for row in session.explain()}
+        assert_same(session.run(None, {"x": feed}), run_ort(model, {"x": feed}), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 13])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_inf_times_a_pruned_filter_is_nan(device, size, groups):
+    x, weights = normal(1, 27, size, size), {"w": pruned(45, 27 // groups, 3, 3), "b": normal(45)}
+    conv = node("Conv", "x w b", pads=[1, 1, 1, 1], group=groups)
+    model = make_model([conv], {"x": x}, weights=weights)
+    session = load(model, device)
+    assert "sparse" in {row.kind for row in session.explain()}
+    for wild in 1.0, np.inf, np.nan:
+        x[0, 20, 1, 0] = wild
+        assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), atol=1e-4)
+
+
+def test_a_sparse_feeds_absent_entries_skip_an_inf(device):
+    x, weight = np.float32([[0, 2, 0, 0], [1, 0, 0, 0]]), np.zeros((4, 9), np.float32)
+    weight[0, 0], weight[1, 1] = np.inf, 3
+    fed = {"x": scipy.sparse.csr_array(x), "w": scipy.sparse.csr_array(weight)}
+    expected = [(fed["x"] @ fed["w"]).toarray()]
+    constant = make_model([node("MatMul", "x w")], {"x": x}, weights={"w": weight})
+    assert_same(load(constant, device).run(None, {"x": fed["x"]}), expected)
+    both = make_model([node("MatMul", "x w")], {"x": x, "w": weight})
+    assert_same(load(both, device).run(None, fed), expected)
 
 
 def test_operands_that_do_not_fit_name_the_node(device):

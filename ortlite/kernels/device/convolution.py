@@ -14,7 +14,8 @@ from ortlite.framework.tensor import Tensor
 from ortlite.kernels.convolution_problem import LoopCounts
 from ortlite.kernels.device.launch import WARPS, Operand, Source, empty, launch
 from ortlite.kernels.device.layout import pad, strides_of, tabulate_offsets, walk
-from ortlite.kernels.device.products import DENSE_TILE
+from ortlite.kernels.device.products import DENSE_TILE, Factor
+from ortlite.kernels.device.sliced_matrix import Columns, SlicedMatrix, multiply_into
 from ortlite.kernels.device.sparse_matrix import SparseMatrix
 
 # A group with fewer output channels, as in a depthwise layer, would leave most of a tile empty.
@@ -24,7 +25,7 @@ _FEWEST_TILED_ROWS = 16
 def convolve(
     counts: LoopCounts,
     x: Tensor,
-    weight: Tensor | SparseMatrix,
+    weight: Factor,
     bias: Tensor | None = None,
     orders: tuple[Shape, Shape, Shape] | None = None,
 ) -> Tensor:
@@ -52,10 +53,15 @@ def convolve(
     positions = (counts.batch, *counts.output_shape[2:])
     window_strides = (batch_stride, *(axis.stride * stride for axis, stride in steps))
     count, channels = math.prod(positions), counts.output_channels
-    rows = channels // counts.groups
+    rows, group_stride = channels // counts.groups, counts.weight_shape[1] * channel_stride
+    if isinstance(weight, SlicedMatrix):
+        strides = window_strides, tuple(y_strides)
+        where = Columns(positions, *strides, taps, y_channel_stride, counts.groups, group_stride)
+        multiply_into(y, weight, x, where, bias, (1, 0), (1, bias is not None))
+        return y
     arguments: list[Operand] = [x, taps, bias, y, rows, count]
     arguments += walk(positions, window_strides, tuple(y_strides))
-    arguments += counts.weight_shape[1] * channel_stride, y_channel_stride, bias is not None
+    arguments += group_stride, y_channel_stride, bias is not None
 
     if isinstance(weight, Tensor) and rows < _FEWEST_TILED_ROWS:
         weight = _as_full_rows(weight)

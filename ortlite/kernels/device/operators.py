@@ -6,7 +6,6 @@ node's NumPy kernel.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,14 +14,11 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.framework.device import Device
-from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.kernels.device import convolution, elementwise, layout, products, reductions
 from ortlite.kernels.device.products import Factor
-from ortlite.kernels.device.sparse_matrix import SparseMatrix, as_rows, pack
 from ortlite.kernels.numpy.common import integers, normalize_axis, scalar
 from ortlite.kernels.onnx_convolution import check_bias, lower_conv
 
@@ -63,29 +59,6 @@ def _operator(cost: Cost, *op_types: str, operands: int | None = None) -> Callab
         return function
 
     return register
-
-
-def takes_sparse(node: Node, slot: int, rank: int) -> bool:
-    if node.op_type == "Conv":
-        return slot == 1 and rank > 2
-    return node.op_type in ("MatMul", "Gemm") and slot < 2 and rank == 2
-
-
-def is_transposed(node: Node, slot: int) -> bool:
-    """Whether a sparse operand's second axis is the one that the result keeps."""
-    if node.op_type == "Conv":
-        return False
-    return bool(node.attributes.get(("transA", "transB")[slot])) != (slot == 1)
-
-
-def pack_operand(
-    node: Node, slot: int, value: Array | SparseTensor, device: Device
-) -> SparseMatrix:
-    """An input that the node `takes_sparse`, on the device as its kernel reads it."""
-    rows = as_rows(value, (1, 0) if is_transposed(node, slot) else tuple(range(value.ndim)))
-    if node.op_type == "Conv":
-        return dataclasses.replace(SparseMatrix.of(rows, device), shape=value.shape)
-    return pack(rows, device)
 
 
 @_operator("heavy", "MatMul")

@@ -6,28 +6,33 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ortlite.devices.driver import GROUP_SIZE, WARP
+from ortlite.devices.cuda import CUDADriver
+from ortlite.devices.discovery import get_driver
+from ortlite.devices.driver import GROUP_SIZE, WARP, Matrices, Pointer
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import WARPS, Source, empty, launch
+from ortlite.kernels.device.launch import FLOAT32, WARPS, Source, check_size, empty, launch
 from ortlite.kernels.device.layout import (
     broadcast_shape,
     broadcast_strides,
     expand,
+    merge_axes,
     pad,
     permute,
     transpose,
     walk,
 )
-from ortlite.kernels.device.sparse_matrix import SparseMatrix, to_dense
+from ortlite.kernels.device.sliced_matrix import Columns, SlicedMatrix, multiply_into
+from ortlite.kernels.device.sparse_matrix import SparseMatrix
 
 DENSE_TILE = 64
 _MOST_VECTOR_COLUMNS = 4  # so few cannot fill a warp with columns, so its lanes take entries
 
 # A sparse operand has a row for each of the result's rows (on the left) or columns (on the right).
-Factor: TypeAlias = Tensor | SparseMatrix
+Sparse: TypeAlias = SparseMatrix | SlicedMatrix
+Factor: TypeAlias = Tensor | Sparse
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,11 @@ def matmul(a: Factor, b: Factor) -> Tensor:
 
 def gemm(a: Factor, b: Factor, transpose_a: bool, transpose_b: bool, scaling: Scaling) -> Tensor:
     """`b` is a matrix. `a` has any rank from 1, and the result keeps its leading axes."""
-    if isinstance(a, SparseMatrix) or a.ndim == 2:
+    if isinstance(a, Sparse) or a.ndim == 2:
         return multiply(a, b, transpose_a, transpose_b, scaling)
     if transpose_a and a.ndim > 1:
         a = permute(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
-    columns = b.shape[0 if transpose_b or isinstance(b, SparseMatrix) else 1]
+    columns = b.shape[0 if transpose_b or isinstance(b, Sparse) else 1]
     rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], columns)
     if scaling.c is not None and scaling.c.ndim > 1:
         scaling = replace(scaling, c=expand(scaling.c, shape).reshape((rows, columns)))
@@ -81,13 +86,14 @@ def multiply(
     scaling: Scaling = _UNSCALED,
 ) -> Tensor:
     """The product of matrices, or batches of them. Only a dense operand can be transposed."""
-    if isinstance(b, SparseMatrix):
+    if isinstance(b, Sparse):
         if isinstance(a, Tensor):
             return _sparse_product(b, a, not transpose_a, True, scaling)
-        if math.prod(a.shape) < math.prod(b.shape):
-            return multiply(to_dense(a), b, scaling=scaling)
-        return multiply(a, to_dense(b), transpose_b=True, scaling=scaling)
-    if isinstance(a, SparseMatrix):
+        # The smaller is made dense, unless its new zeros would meet an inf or NaN of the other's.
+        if (not a.is_finite, math.prod(b.shape)) > (not b.is_finite, math.prod(a.shape)):
+            return multiply(a.to_dense(), b, scaling=scaling)
+        return multiply(a, b.to_dense(), transpose_b=True, scaling=scaling)
+    if isinstance(a, Sparse):
         return _sparse_product(a, b, transpose_b, False, scaling)
     return _dense_product(a, b, transpose_a, transpose_b, scaling)
 
@@ -110,12 +116,22 @@ def _dense_product(
     (b_depth, columns), b_strides = _matrix(b.shape, transpose_b)
     _check_depth(depth, b_depth)
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-    y = empty((*batch, rows, columns), a.dtype, a.device)
-    batches = walk(
-        batch,
-        broadcast_strides(a.shape[:-2], batch, rows * depth),
-        broadcast_strides(b.shape[:-2], batch, depth * columns),
-    )
+    shape = (*batch, rows, columns)
+    a_steps = broadcast_strides(a.shape[:-2], batch, rows * depth)
+    b_steps = broadcast_strides(b.shape[:-2], batch, depth * columns)
+    driver, (count, a_step, b_step) = get_driver(a.device), merge_axes(batch, a_steps, b_steps)
+    # cuBLAS takes one batch stride, and would skip an inf or NaN that is multiplied by 0.
+    suits_cublas = a.dtype == FLOAT32 and len(count) <= 1 and a.size and b.size and scaling.alpha
+    if isinstance(driver, CUDADriver) and suits_cublas:
+        check_size(max(a.size, b.size, math.prod(shape)))
+        y = empty(shape, FLOAT32, a.device) if scaling.c is None else expand(scaling.c, shape)
+        left = Matrices(Pointer.to(a.buffer), transpose_a, sum(a_step))
+        right = Matrices(Pointer.to(b.buffer), transpose_b, sum(b_step))
+        sizes = math.prod(batch), rows, columns, depth
+        driver.multiply(left, right, Pointer.to(y.buffer), sizes, scaling.alpha, scaling.beta)
+        return y
+    y = empty(shape, a.dtype, a.device)
+    batches = walk(batch, a_steps, b_steps)
     strides = *a_strides, *b_strides, *scaling.strides(rows, columns)
     factors = map(a.dtype.type, (scaling.alpha, scaling.beta))
     groups = math.prod(batch) * divide_up(rows, DENSE_TILE) * divide_up(columns, DENSE_TILE)
@@ -125,7 +141,7 @@ def _dense_product(
 
 
 def _sparse_product(
-    matrix: SparseMatrix, x: Tensor, transpose_x: bool, transpose_y: bool, scaling: Scaling
+    matrix: Sparse, x: Tensor, transpose_x: bool, transpose_y: bool, scaling: Scaling
 ) -> Tensor:
     """y = matrix @ x, where either dense side may be stored as its transpose."""
     rows = matrix.shape[0]
@@ -137,20 +153,29 @@ def _sparse_product(
     c_strides = scaling.strides(*stored)[:: -1 if transpose_y else 1]
     batch = math.prod(x.shape[:-2])
 
+    if isinstance(matrix, SlicedMatrix):
+        x_steps, y_steps = (depth * columns, x_strides[1]), (rows * columns, y_strides[1])
+        where = Columns((batch, columns), x_steps, y_steps, x_strides[0], y_strides[0])
+        multiply_into(y, matrix, x, where, scaling.c, c_strides, (scaling.alpha, scaling.beta))
+        return y
     if columns <= _MOST_VECTOR_COLUMNS:
-        name, layout = "sparse_vector_product", x_strides
+        name, lines, layout = "sparse_vector_product", x, x_strides
         groups = batch * columns * divide_up(rows, WARPS)
     else:
         quads = divide_up(columns, 4)
         x = x.reshape((batch, *x.shape[-2:]))
         padded = (batch, depth, 4 * quads)
-        x = transpose(x, 4 * quads) if transpose_x else pad(x, (0, 1, 2), (0, 0, 0), padded)
+        lines = transpose(x, 4 * quads) if transpose_x else pad(x, (0, 1, 2), (0, 0, 0), padded)
         lanes = min(WARP, 1 << (quads - 1).bit_length())
         name, layout = "sparse_product", (quads, lanes)
         height = GROUP_SIZE // lanes * matrix.rows_per_thread
         groups = batch * divide_up(rows, height) * divide_up(quads, lanes)
     factors = map(x.dtype.type, (scaling.alpha, scaling.beta))
     geometry = rows, columns, depth, *layout, *y_strides, *c_strides
-    arguments = *matrix.parts, x, scaling.c, y, *geometry, *factors
+    arguments = *matrix.parts, lines, scaling.c, y, *geometry, *factors
     launch(x.device, matrix.source, name, groups, *arguments)
+    if matrix.is_weight:
+        sizes = rows, columns, depth, *x_strides, *y_strides
+        groups = batch * columns
+        launch(x.device, matrix.source, "spoil_pruned", groups, *matrix.parts, x, y, *sizes)
     return y

@@ -1,13 +1,10 @@
-"""A sparse matrix as the device kernels read it, and the choice of its format."""
+"""CSR and BSR on a device: operands that are sparse by type, and weights with very few entries."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from ortlite.devices.driver import WARP
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
@@ -25,14 +22,8 @@ from ortlite.kernels.device.launch import (
 )
 from ortlite.kernels.device.layout import zeros
 from ortlite.sparse.everyday import to_device
-from ortlite.sparse.host import as_bsr, as_csr, linear_entries, reshaped, transposed
+from ortlite.sparse.host import as_csr, reshaped, transposed
 from ortlite.sparse.padding import pad_rows
-
-# Blocks let a thread use each load for four rows, and padding lets it load four entries at once.
-# Either is taken if it stores at most this many values for each non-zero.
-_BLOCK_SHAPES = ((4, 4), (4, 1))
-_MOST_BLOCK_FILL = 1.5
-_MOST_PADDING = 1.125
 
 
 @dataclass(frozen=True)
@@ -44,6 +35,8 @@ class SparseMatrix:
     indices: Tensor
     indptr: Tensor
     padded: bool = False  # CSR whose rows are filled to a multiple of WARP with 0 at column 0
+    is_weight: bool = False  # Its absent entries are zeros, which inf or NaN turns into NaN.
+    is_finite: bool = True  # known only of a weight
 
     @staticmethod
     def of(tensor: SparseTensor, device: Device) -> SparseMatrix:
@@ -68,10 +61,11 @@ class SparseMatrix:
     def source(self) -> Source:
         return sparse_source(self.values.dtype, self.block_shape, self.rows_per_thread, self.padded)
 
+    def to_dense(self) -> Tensor:
+        return add_into(zeros(self.shape, self.values.dtype, self.values.device), self)
+
     def __str__(self) -> str:
-        if self.values.ndim == 3:
-            return "BSR with {}x{} blocks".format(*self.block_shape)
-        return "CSR with rows padded for warps" if self.padded else "CSR"
+        return "BSR" if self.values.ndim == 3 else "CSR"
 
 
 def sparse_source(dtype: DType, block_shape: Shape, rows_per_thread: int, padded: bool) -> Source:
@@ -85,21 +79,6 @@ def as_rows(weight: Array | SparseTensor, order: Shape) -> SparseTensor:
     if order != tuple(sorted(order)):
         weight = transposed(weight, order)
     return as_csr(reshaped(weight, (weight.shape[0], math.prod(weight.shape[1:]))))
-
-
-def pack(csr: SparseTensor, device: Device) -> SparseMatrix:
-    """Upload a host matrix in the format that suits its pattern, for products."""
-    rows, columns = csr.shape
-    check_size(max(rows, columns, csr.nnz))
-    for height, width in _BLOCK_SHAPES if csr.nnz else ():
-        if rows % height == 0 and columns % width == 0:
-            stored = _count_blocks(csr, height, width) * height * width
-            if stored <= _MOST_BLOCK_FILL * csr.nnz:
-                return SparseMatrix.of(as_bsr(csr, (height, width)), device)
-    padding = (-np.diff(csr.indptr.numpy()) % WARP).sum()
-    if 0 < csr.nnz + padding <= _MOST_PADDING * csr.nnz:
-        return pad_for_warps(csr, device)
-    return SparseMatrix.of(csr, device)
 
 
 def pad_for_warps(csr: SparseTensor, device: Device) -> SparseMatrix:
@@ -118,10 +97,6 @@ def add_into(dense: Tensor, matrix: SparseMatrix) -> Tensor:
     return dense
 
 
-def to_dense(matrix: SparseMatrix) -> Tensor:
-    return add_into(zeros(matrix.shape, matrix.values.dtype, matrix.values.device), matrix)
-
-
 def transpose_csr(matrix: SparseMatrix) -> SparseMatrix:
     """The transpose of plain CSR, with sorted rows."""
     (rows, columns), (values, indices, _) = matrix.shape, matrix.parts
@@ -136,9 +111,3 @@ def transpose_csr(matrix: SparseMatrix) -> SparseMatrix:
     arguments = *matrix.parts, starts, listed, new_values, new_indices, rows, entries
     launch(device, source, "place_entries", groups, *arguments)
     return SparseMatrix((columns, rows), new_values, new_indices, starts)
-
-
-def _count_blocks(csr: SparseTensor, height: int, width: int) -> int:
-    rows, columns = np.divmod(linear_entries(csr)[0], csr.shape[1])
-    blocks = np.sort(rows // height * csr.shape[1] + columns // width)
-    return 1 + int(np.count_nonzero(np.diff(blocks)))

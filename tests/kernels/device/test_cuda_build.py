@@ -11,12 +11,18 @@ import pytest
 
 from ortlite.kernels.device import elementwise, reductions
 from ortlite.kernels.device.launch import C_TYPES, FLOAT32, Source
+from ortlite.kernels.device.sliced_matrix import ROWS_PER_WARP, sliced_source
 from ortlite.kernels.device.sparse_matrix import sparse_source
 
 ARCHITECTURE = "compute_80"
 SOURCES = [
     elementwise.SOURCE,
-    reductions.SOURCE,
+    *reductions.SOURCES.values(),
+    *(
+        sliced_source(rows, **layout)
+        for rows in ROWS_PER_WARP
+        for layout in ({}, {"along_depth": True}, {"taps": True})
+    ),
     *(
         Source(file, dtype)
         for file in ("dense.c", "layout.c", "sparse_transpose.c")
@@ -80,7 +86,9 @@ def to_ptx(tmp_path):
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: f"{source.file}-{source.dtype}")
 def test_every_kernel_compiles(to_ptx, source):
-    written = re.findall(r"^(?:KERNEL |UNARY\(|BINARY\()(\w+)", source.text(), re.MULTILINE)
+    written = re.findall(
+        r"^(?:KERNEL |BOUNDED_KERNEL\(\d\) |UNARY\(|BINARY\()(\w+)", source.text(), re.MULTILINE
+    )
     assert written
     assert sorted(re.findall(r"\.entry (\w+)", to_ptx(source))) == sorted(written)
 

@@ -175,3 +175,72 @@ def _is_one_device_node(graph):
     first, *others = graph.node
     is_float = graph.input and graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
     return is_float and not others and find_operator(Node(first.op_type, [], [], version=21))
+
+
+def test_subnormal_numbers_are_kept(device):
+    x = np.float32([1e-38, 3e-42, -1e-44])
+    model = make_model([node("Mul", "x half")], {"x": x}, weights={"half": np.float32(0.5)})
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    assert session.run(None, {"x": x})[0].tolist() == (x / 2).tolist()
+
+
+def run(device, nodes, x, weights=()):
+    model = make_model(nodes, {"x": x}, weights=weights)
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    return session.run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("shape", [(1, 4_000_000), (4_000_000, 2), (3, 2047), (9, 2049)])
+def test_long_sums_keep_their_digits(device, shape):
+    x, axis = np.full(shape, 0.1, np.float32), np.array([np.argmax(shape)])
+    total = run(device, [node("ReduceSum", "x axis")], x, {"axis": axis})
+    np.testing.assert_allclose(total, max(shape) * np.float64(x[0, 0]), rtol=1e-6)
+    assert (run(device, [node("ReduceMean", "x axis")], x, {"axis": axis}) == x[0, 0]).all()
+    shares = run(device, [node("Softmax", "x", axis=int(axis[0]))], x * normal(*shape))
+    np.testing.assert_allclose(shares.sum(axis[0], np.float64), 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMean"])
+def test_a_sum_with_an_inf_is_inf(device, op_type):
+    x = np.ones(5000, np.float32)
+    x[7] = np.inf
+    assert run(device, [node(op_type, "x")], x).tolist() == [np.inf]
+
+
+@pytest.mark.parametrize("length", [768, 5001])
+@pytest.mark.parametrize(("offset", "spread"), [(100.1, 0), (30000, 1), (-7e6, 2)])
+def test_layer_normalization_far_from_zero(device, length, offset, spread):
+    x = np.tile(np.float32(offset + spread * (np.arange(length) % 4)), (40, 1))
+    centred = x - x.mean(-1, np.float64, keepdims=True)
+    expected = centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5)
+    y = run(device, [node("LayerNormalization", "x w")], x, {"w": np.ones(length, np.float32)})
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+def test_instance_normalization_of_a_large_plane(device):
+    x = np.resize(np.float32([30.25, 30]), (1, 1, 2048, 2048))
+    nodes = [node("Relu", "x", "r"), node("InstanceNormalization", "r w b")]
+    y = run(device, nodes, x, {"w": np.float32([1]), "b": np.float32([0])})
+    np.testing.assert_allclose(y, np.sign(x - 30.125), atol=1e-3)
+
+
+@pytest.mark.parametrize("op_type", ["Erf", "Tanh", "Sigmoid"])
+def test_bounded_functions_stay_within_their_bounds(device, op_type):
+    x = np.float32([3.9195516, 8.99925, np.inf, *np.linspace(2, 20, 100_000)])
+    y = run(device, [node(op_type, "x")], np.concatenate([x, -x]))
+    assert 0.999999 < np.abs(y).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("op", "weights"),
+    [
+        (node("Gemm", "x w c"), {"w": normal(8, 4), "c": normal(3, 4)}),
+        (node("Gemm", "x w c"), {"w": prune(normal(8, 4), 0.9), "c": normal(3, 4)}),
+        (node("LayerNormalization", "x w"), {"w": normal(3, 8)}),
+    ],
+)
+def test_an_operand_may_not_widen_the_result(device, op, weights):
+    model = make_model([op], {"x": (np.float32, ["n", 8])}, weights=weights)
+    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    with pytest.raises(ortlite.Error, match="does not broadcast"):
+        session.run(None, {"x": normal(1, 8)})

@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 
+from ortlite.devices.discovery import get_driver
 from ortlite.framework.status import Error
 from ortlite.kernels.device.products import Scaling, matmul, multiply
-from ortlite.kernels.device.sparse_matrix import SparseMatrix, pack, pad_for_warps, to_dense
+from ortlite.kernels.device.sliced_matrix import SlicedMatrix
+from ortlite.kernels.device.sparse_matrix import SparseMatrix, pad_for_warps
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_bsr, as_csr
 from tests.support.devices import fetch, small_integers
 from tests.support.models import assert_same
 
 FORMATS = {
+    "sliced": lambda weight, there: SlicedMatrix.of(as_csr(weight), weight.shape, there),
     "csr": lambda weight, there: SparseMatrix.of(as_csr(weight), there),
     "padded": lambda weight, there: pad_for_warps(as_csr(weight), there),
     "bsr": lambda weight, there: SparseMatrix.of(as_bsr(weight, (6, 5)), there),
@@ -30,6 +33,7 @@ FORMATS = {
         ((2, 3, 5), (5, 7)),
         ((3, 5), (2, 5, 7)),
         ((2, 1, 66, 5), (3, 5, 7)),
+        ((70_000, 1, 2), (70_000, 2, 1)),
         ((3, 0), (0, 4)),
         ((0, 3), (3, 4)),
         ((0, 2, 3), (0, 3, 4)),
@@ -47,7 +51,7 @@ def test_sparse_matmul_on_either_side(device, format):
     weight = small_integers(rng, (270, 145), density=0.25)
     weight[[0, 7, 269]] = 0
     matrix = FORMATS[format](weight, device)
-    for count in 0, 1, 4, 5, 8, 37, 128, 131:
+    for count in 0, 1, 4, 5, 8, 9, 37, 128, 131:
         x = small_integers(rng, (count, 145))
         assert_same(fetch(matmul(to_device(x, device), matrix)), x @ weight.T)
         x = small_integers(rng, (2, 145, count))
@@ -55,11 +59,12 @@ def test_sparse_matmul_on_either_side(device, format):
     vector = small_integers(rng, (145,))
     assert_same(fetch(matmul(to_device(vector, device), matrix)), weight @ vector)
     assert_same(fetch(matmul(matrix, to_device(vector, device))), weight @ vector)
-    assert_same(fetch(to_dense(matrix)), weight)
+    assert_same(fetch(matrix.to_dense()), weight)
 
 
+@pytest.mark.parametrize("format", ["csr", "sliced"])
 @pytest.mark.parametrize("sparse", ["", "a", "b", "ab"])
-def test_gemm_with_every_transposition_and_addend(device, sparse):
+def test_gemm_with_every_transposition_and_addend(device, sparse, format):
     rng = np.random.default_rng(2)
     for rows, columns in (3, 11), (11, 3), (13, 9):
         a, b = small_integers(rng, (rows, 7), 0.4), small_integers(rng, (7, columns), 0.4)
@@ -74,8 +79,8 @@ def test_gemm_with_every_transposition_and_addend(device, sparse):
                 to_device(a.T if flip_a else a, device),
                 to_device(b.T if flip_b else b, device),
             )
-            left = SparseMatrix.of(as_csr(a), device) if "a" in sparse else left
-            right = SparseMatrix.of(as_csr(b.T), device) if "b" in sparse else right
+            left = FORMATS[format](a, device) if "a" in sparse else left
+            right = FORMATS[format](b.T, device) if "b" in sparse else right
             y = multiply(left, right, flip_a, flip_b, Scaling(0.5, -2, to_device(c, device)))
             assert_same(fetch(y), 0.5 * (a @ b) - 2 * c)
 
@@ -89,28 +94,30 @@ def test_zeros_that_are_not_stored_skip_infinities(device, format, count):
     assert fetch(y).tolist() == [[np.inf, 3]] * count
 
 
-def test_a_matrix_with_no_entries(device):
-    matrix = pack(as_csr(np.zeros((4, 8), np.float32)), device)
+@pytest.mark.parametrize("format", ["csr", "sliced"])
+def test_a_matrix_with_no_entries(device, format):
+    matrix = FORMATS[format](np.zeros((4, 8), np.float32), device)
     y = matmul(to_device(np.ones((9, 8), np.float32), device), matrix)
     assert_same(fetch(y), np.zeros((9, 4), np.float32))
 
 
-def test_the_format_follows_the_pattern(device):
-    rng = np.random.default_rng(3)
-    patterns = {
-        "CSR": rng.random((16, 64)) < 0.1,
-        "CSR with rows padded for warps": rng.permuted(
-            np.tile(np.arange(640) < 63, (16, 1)), axis=1
-        ),
-        "BSR with 4x4 blocks": np.kron(rng.random((4, 16)) < 0.2, np.ones((4, 4))),
-        "BSR with 4x1 blocks": np.kron(rng.random((4, 64)) < 0.1, np.ones((4, 1))),
-    }
-    for name, mask in patterns.items():
-        weight = (mask * rng.integers(1, 9, mask.shape)).astype(np.float32)
-        matrix = pack(as_csr(weight), device)
-        assert str(matrix) == name
-        x = small_integers(rng, (9, weight.shape[1]))
-        assert_same(fetch(matmul(to_device(x, device), matrix)), x @ weight.T)
+@pytest.mark.parametrize("processors", [1, 6, 132])
+def test_sliced_products_in_every_tiling(device, monkeypatch, processors):
+    """The count of processors decides the rows for a warp, and whether the depth is split."""
+    monkeypatch.setattr(get_driver(device), "processors", processors)
+    rng = np.random.default_rng(processors)
+    for _ in range(25):
+        rows, count = rng.choice([1, 13, 31, 33, 96, 97, 200]), rng.choice([2, 9, 127, 129, 260])
+        depth = rng.choice([1, 4, 63, 64, 65, 68, 320, 449])
+        weight = small_integers(rng, (rows, depth), rng.choice([0.02, 0.1, 0.3, 1]))
+        x, c = small_integers(rng, (count, depth)), small_integers(rng, (rows,))
+        if rng.random() < 0.5:
+            x.flat[rng.integers(x.size, size=3)] = np.inf, -np.inf, np.nan
+        with np.errstate(invalid="ignore"):
+            expected = 2 * (x[:, None] * weight).sum(-1) + c
+        matrix, scaling = FORMATS["sliced"](weight, device), Scaling(2, 1, to_device(c, device))
+        assert_same(fetch(multiply(to_device(x, device), matrix, scaling=scaling)), expected)
+        assert_same(2 * fetch(matmul(matrix, to_device(x.T, device))).T + c, expected)
 
 
 def test_operands_that_do_not_fit_are_refused_before_any_launch(device):

@@ -13,8 +13,10 @@
 #endif
 
 typedef long int64;
+typedef ulong uint64;
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
+#define BOUNDED_KERNEL(groups) KERNEL  // with registers for that many groups on a processor
 #define FUNCTION static inline
 #define GLOBAL __global
 #define LOCAL __local   // of a pointer into a SHARED array
@@ -24,6 +26,7 @@ typedef long int64;
 #define GROUP ((int)get_group_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define ATOMIC_ADD atomic_add
+#define PREFETCH(address) prefetch((__global const int*)(address), 1)
 
 #define BUFFER(name) __global char* name##_block, long name##_offset
 #define ADDRESS(name) (name##_block + name##_offset)
@@ -46,8 +49,10 @@ typedef long int64;
 #else
 
 typedef long long int64;
+typedef unsigned long long uint64;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(GROUP_SIZE) void
+#define BOUNDED_KERNEL(groups) extern "C" __global__ __launch_bounds__(GROUP_SIZE, groups) void
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
@@ -57,6 +62,7 @@ typedef long long int64;
 #define GROUP ((int)blockIdx.x)
 #define BARRIER() __syncthreads()
 #define ATOMIC_ADD atomicAdd
+#define PREFETCH(address) asm volatile("prefetch.global.L1 [%0];" ::"l"(address))
 
 #define BUFFER(name) char* __restrict__ name##_block
 #define ADDRESS(name) name##_block
@@ -69,6 +75,9 @@ typedef long long int64;
 #ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
 #endif
+#ifndef NAN
+#define NAN __int_as_float(0x7fffffff)
+#endif
 
 #endif
 
@@ -77,6 +86,9 @@ typedef long long int64;
 #define OUTPUT(type, name) GLOBAL type* name = (GLOBAL type*)ADDRESS(name)
 
 #define UNROLL _Pragma("unroll")
+#define UNROLL_4 _Pragma("unroll 4")
+#define ROLLED _Pragma("unroll 1")
+#define FOR(index, count) UNROLL for (int index = 0; index < count; index++)
 #define LANE (THREAD % WARP)
 #define GLOBAL_THREAD (GROUP * GROUP_SIZE + THREAD)
 #define GLOBAL_WARP (GROUP * WARPS + THREAD / WARP)
@@ -94,7 +106,7 @@ typedef struct { int at[MAX_RANK]; } Axes;
 FUNCTION int locate(int index, Axes sizes, Axes strides) {
     int offset = 0;
     UNROLL for (int axis = 0; axis < MAX_RANK; axis++) {
-        if (index == 0) break;
+        if (index < sizes.at[axis]) return offset + index * strides.at[axis];
         offset += index % sizes.at[axis] * strides.at[axis];
         index /= sizes.at[axis];
     }

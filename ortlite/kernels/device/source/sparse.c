@@ -19,8 +19,6 @@
 #define FOR_LANES_OF(row, entry)                                       \
     for (int entry = FIRST_BLOCK(row) * BLOCK_COLUMNS + LANE,          \
              stop = STOP_BLOCK(row) * BLOCK_COLUMNS; entry < stop; entry += WARP)
-#define FOR(index, count) UNROLL for (int index = 0; index < count; index++)
-#define UNROLL_4 _Pragma("unroll 4")
 
 typedef struct ALIGNED(16) { int at[4]; } IndexQuad;
 
@@ -110,6 +108,30 @@ KERNEL sparse_vector_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), in
         total *= alpha;
         if (beta != 0) total += beta * c[row * c_row_stride + column * c_column_stride];
         y[batch * rows * columns + row * y_row_stride + column * y_column_stride] = total;
+    }
+}
+
+// Inf or NaN times a pruned weight is NaN. Mends y = S x, where S is a weight in plain CSR: a group
+// counts such values in one column of x, and a row that met fewer of them skipped one.
+KERNEL spoil_pruned(MATRIX_BUFFERS, BUFFER(x), BUFFER(y), int rows, int columns, int depth,
+                    int x_depth_stride, int x_column_stride, int y_row_stride, int y_column_stride) {
+    MATRIX_INPUTS;
+    INPUT(float, x);
+    OUTPUT(float, y);
+    SHARED int wild;
+    int batch = GROUP / columns, column = GROUP % columns;
+    x += batch * depth * columns + column * x_column_stride;
+    y += batch * rows * columns + column * y_column_stride;
+    if (THREAD == 0) wild = 0;
+    BARRIER();
+    for (int k = THREAD; k < depth; k += GROUP_SIZE)
+        if (!isfinite(x[k * x_depth_stride])) ATOMIC_ADD(&wild, 1);
+    BARRIER();
+    for (int row = THREAD; wild && row < rows; row += GROUP_SIZE) {
+        int met = 0;
+        for (int entry = indptr[row]; entry < indptr[row + 1]; entry++)
+            met += !isfinite(x[indices[entry] * x_depth_stride]);
+        if (met < wild) y[row * y_row_stride] = NAN;
     }
 }
 
