@@ -242,10 +242,9 @@ class _Writer:
         if node.version < _CLIP_INPUTS_OPSET:
             x = self.add("at_least", x, self.literal(node.attributes.get("min", -_LARGEST)))
             return self.add("at_most", x, self.literal(node.attributes.get("max", _LARGEST)))
-        for name, formula in zip(node.inputs[1:], ("at_least", "at_most"), strict=False):
-            if name:
-                x = self.add(formula, x, self.value(name))
-        return x
+        _, low, high, *_ = (*node.inputs, "", "")
+        x = self.add("at_least", x, self.value(low) if low else self.literal(-_LARGEST))
+        return self.add("at_most", x, self.value(high) if high else self.literal(_LARGEST))
 
     def _normalization(self, node: Node, x: int, scale: int, bias: int | None = None) -> int:
         if node.op_type == "LayerNormalization":

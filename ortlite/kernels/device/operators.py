@@ -89,8 +89,9 @@ def _conv(node: Node, x: Tensor, weight: Factor, bias: Tensor | None = None) -> 
 def _unary(node: Node, x: Tensor, low: Array | None = None, high: Array | None = None) -> Tensor:
     name = "GeluTanh" if node.attributes.get("approximate") == "tanh" else node.op_type
     if name == "Clip" and node.version >= 11:
-        alpha = -np.inf if low is None else scalar(low, "min")
-        beta = np.inf if high is None else scalar(high, "max")
+        largest = float(np.finfo(np.float32).max)
+        alpha = -largest if low is None else scalar(low, "min")
+        beta = largest if high is None else scalar(high, "max")
         return elementwise.unary(name, x, alpha, beta)
     parameters = (node.attributes.get(*default) for default in elementwise.UNARY[name].defaults)
     return elementwise.unary(name, x, *parameters)

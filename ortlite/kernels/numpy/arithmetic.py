@@ -3,6 +3,7 @@
 import functools
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from ortlite.framework.arrays import Array
@@ -104,9 +105,14 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 @kernel("Clip", since=11)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    if low is not None:
-        x = np.maximum(x, low.reshape(()))
-    return x if high is None else np.minimum(x, high.reshape(()))
+    """An absent bound is the type's largest finite number. One that is NaN bounds nothing."""
+    if x.dtype.kind not in "iu":
+        largest = np.asarray(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+        low, high = -largest if low is None else low, largest if high is None else high
+    for bound, limit in ((low, np.maximum), (high, np.minimum)):
+        if bound is not None and not np.isnan(bound := bound.reshape(())):
+            x = limit(x, bound)
+    return x
 
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

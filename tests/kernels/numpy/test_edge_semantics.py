@@ -104,6 +104,14 @@ def test_a_window_larger_than_the_input(seed):
     check_sessions(case(op_type, x, ceil_mode=seed % 2, **options), version=19)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_clip_without_a_bound_stops_at_the_largest_finite_number(dtype):
+    x = np.array([-np.inf, -2, 0.5, 3, np.inf, np.nan], dtype)
+    for pair in itertools.product((None, -1, -np.inf, np.nan), (None, 2, np.inf, np.nan)):
+        bounds = (None if bound is None else np.array(bound, dtype) for bound in pair)
+        check_sessions(case("Clip", x, *bounds))
+
+
 IMAGE = floats(2, 3, 4, 5)
 
 
