@@ -146,9 +146,10 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
     fewest = sum(each.default is each.empty for each in positional)
     if len(node.inputs) < fewest:
         raise invalid_graph(f"{where} has {len(node.inputs)} inputs, but needs {fewest}")
-    if "" in node.inputs[:fewest] and not find_schema(node.domain, node.op_type, node.version):
-        left_out = positional[node.inputs.index("")].name
-        raise invalid_graph(f"{where} leaves out its required input {left_out!r}")
+    if not find_schema(node.domain, node.op_type, node.version):
+        for name, parameter in zip(node.inputs, positional[:fewest], strict=False):
+            if not name and type(None) not in get_args(parameter.annotation):
+                raise invalid_graph(f"{where} leaves out its required input {parameter.name!r}")
     if len(node.inputs) > len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds:
         raise invalid_graph(
             f"{where} has {len(node.inputs)} inputs, but takes at most {len(positional)}"

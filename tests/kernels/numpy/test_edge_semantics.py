@@ -32,6 +32,15 @@ def test_unidirectional_attention(seed):
     check_sessions(case("MultiHeadAttention", q, k, v, None, mask, bias, *cache, **options))
 
 
+@pytest.mark.parametrize("fed", [1, None])
+@pytest.mark.parametrize("mask", [None, ints([[1, 1, 0], [1, 0, 0]], np.int32)])
+def test_embeddings_without_segments(mask, fed):
+    tokens = ints([[4, 0, 2], [1, 1, 3]], np.int32)
+    rest = floats(5, 8), floats(4, 8), None, floats(8), floats(8, low=0), mask
+    embedding = case("EmbedLayerNormalization", tokens, None, *rest, outputs=2, **MICROSOFT)
+    check_sessions(embedding, fed=fed)
+
+
 @pytest.mark.parametrize("width", [0, 32])
 def test_a_rotary_width_without_rotation(width):
     options = {"num_heads": 2, "rotary_embedding_dim": width, **MICROSOFT}
