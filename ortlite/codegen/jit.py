@@ -92,10 +92,20 @@ def _kernel(write: Callable[..., None], target: Target, /, *args: Any, **kwargs:
     return kernel
 
 
+def can_execute() -> bool:
+    """Whether this process may run generated code."""
+    try:
+        _check_execution()
+    except ExecutionForbiddenError:
+        return False
+    return True
+
+
 def _check_execution() -> None:
     """LLVM would load the code regardless. Asked each time: a process can harden itself later."""
     try:
-        binding.check_jit_execution()
+        with _llvm_lock:
+            binding.check_jit_execution()
     except OSError as error:
         raise ExecutionForbiddenError(
             StatusCode.FAIL,

@@ -6,6 +6,7 @@ import contextlib
 
 import numpy as np
 
+from ortlite.codegen.jit import ExecutionForbiddenError
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
@@ -52,8 +53,8 @@ def _in_order(operand: Array | SparseTensor, order: Shape) -> Array | SparseTens
 def _apply_weight(
     counts: LoopCounts, x: Array, weight: Array | SparseTensor, *, is_forward: bool
 ) -> Array:
-    if (operation := _generated(counts, weight, is_forward=is_forward)) is not None:
-        with contextlib.suppress(UnbindableError):
+    with contextlib.suppress(UnbindableError, ExecutionForbiddenError):
+        if (operation := _generated(counts, weight, is_forward=is_forward)) is not None:
             return run_single(operation, [x])
     return (forward if is_forward else backward_data)(counts, x, weight)
 

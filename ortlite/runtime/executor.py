@@ -14,6 +14,7 @@ from ortlite.codegen.team import Team
 from ortlite.framework.device import Device
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.ir import Graph
+from ortlite.kernels.sparse.weights import as_weight
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.device_steps import device_inputs
 from ortlite.runtime.feeds import Input, feed_reader
@@ -52,7 +53,9 @@ class Executor:
         self._with_team = contextvars.Context().run(_context_with, self._team)
         with self._team.activate():
             self.program = plan(graph, settings)
-        self.defaults = {name: read_only(value) for name, value in graph.defaults.items()}
+        self.defaults = {
+            name: as_weight(read_only(value)) for name, value in graph.defaults.items()
+        }
         uploaded = device_inputs(self.program.steps).difference(self.output_names)
         self._readers = {
             name: feed_reader(Input(name, declared, settings.sparse_kernels, name in uploaded))

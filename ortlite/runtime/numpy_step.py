@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from ortlite.framework.arrays import address_of
+from ortlite.codegen.jit import can_execute
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
-from ortlite.kernels.sparse.weights import as_weight
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
@@ -33,17 +31,12 @@ class NumpyStep(Step):
         self._weights = {n: graph.constants[n] for n in self.inputs if _is_weight(n, graph)}
         candidates = dict.fromkeys(self.inputs if settings.sparse_kernels else ())
         self._sparse_operands = [name for name in candidates if _is_sparse(name, graph)]
-        self._stored_sparse = _stored_sparse(node, graph)
         self._reason = reason or _why_not_generated(node, graph, settings)
         self._row: ExplainRow | None = None
 
     def run(self, values: Values, context: RunContext) -> None:
         node = self._node
-        operands = [values[name] if name else None for name in node.inputs]
-        for position, default in self._stored_sparse:
-            if default is None or _is_view_of(operands[position], default):
-                operands[position] = as_weight(operands[position])
-        results = self._prepared(*operands)
+        results = self._prepared(*[values[name] if name else None for name in node.inputs])
         if len(results) == 1:
             values[node.outputs[0]] = results[0]
         else:
@@ -84,23 +77,6 @@ class NumpyStep(Step):
         )
 
 
-def _stored_sparse(node: Node, graph: Graph) -> list[tuple[int, SparseTensor | None]]:
-    """The positions of sparse initializers, each with its value if a feed may override that."""
-    found: list[tuple[int, SparseTensor | None]] = []
-    for position, name in enumerate(node.inputs):
-        if isinstance(graph.constants.get(name), SparseTensor):
-            found.append((position, None))
-        elif isinstance(default := graph.defaults.get(name), SparseTensor):
-            found.append((position, default))
-    return found
-
-
-def _is_view_of(value: Any, stored: SparseTensor) -> bool:
-    if not isinstance(value, SparseTensor):
-        return False
-    return address_of(value.values.numpy()) == address_of(stored.values.numpy())
-
-
 def _is_weight(name: str, graph: Graph) -> bool:
     """Whether `name` is a constant worth reporting: not a scalar, a shape or a list of axes."""
     constant = graph.constants.get(name)
@@ -117,6 +93,8 @@ def _is_sparse(name: str, graph: Graph) -> bool:
 
 def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:
     if not settings.optimize:
+        if not can_execute():
+            return "this process may not make memory executable, so it has no generated kernels"
         return "graph_optimization_level is ORT_DISABLE_ALL"
     dtypes = [graph.type_of(name).dtype for name in node.inputs if name]
     if dtypes and all(dtype != np.float32 for dtype in dtypes):

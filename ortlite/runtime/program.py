@@ -9,6 +9,7 @@ import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
+from ortlite.kernels.sparse.weights import as_weight
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.step import RunContext, Step, Values
 from ortlite.sparse.host import with_values
@@ -29,7 +30,9 @@ class Program:
         self.outputs = tuple(outputs)
         read = {name for step in self.steps for name in step.inputs}.union(outputs)
         self._constants = {
-            name: read_only(constant) for name, constant in constants.items() if name in read
+            name: as_weight(read_only(constant))
+            for name, constant in constants.items()
+            if name in read
         }
         self._schedules: dict[tuple[str, ...], Schedule] = {}
 

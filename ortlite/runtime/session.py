@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ortlite.codegen.jit import can_execute
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.file import Source
@@ -127,8 +129,17 @@ class InferenceSession:
         options = self._options
         profiler = Profiler() if options.enable_profiling else None
         start = time.perf_counter_ns()
+        optimize = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        if optimize and not can_execute():
+            optimize = False
+            warnings.warn(
+                "this process may not make memory executable, so the model runs on ortlite's slow "
+                "NumPy kernels; allow that, as with systemd's MemoryDenyWriteExecute=no",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         settings = Settings(
-            optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            optimize=optimize,
             sparse_kernels=options.sparse_kernels == "auto",
             threads=int(options.intra_op_num_threads) or available_cores(),
             device=str(device or CPU),

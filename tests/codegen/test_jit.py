@@ -93,9 +93,9 @@ def test_memory_levels_off():
     assert afterwards < 3 << 20
 
 
-def test_a_process_that_may_not_generate_code_gets_results_or_an_error():
+def test_a_process_that_may_not_generate_code_gets_the_same_results():
     run_script(f"""
-        import ctypes, sys
+        import ctypes, sys, warnings
         import numpy as np, onnx.parser, scipy.sparse
         import ortlite
         from ortlite import ops
@@ -111,19 +111,20 @@ def test_a_process_that_may_not_generate_code_gets_results_or_an_error():
             assert all(np.array_equal(*pair) for pair in parts)
         assert np.allclose(ops.fast_tanh(x), np.tanh(x))
 
-        def run(level):
-            model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
-                g (float[n,n] x) => (float[n,n] y) {{ p = MatMul(x, x) y = Relu(p) }}''')
-            options = ortlite.SessionOptions(graph_optimization_level=level)
-            return ortlite.InferenceSession(model, options).run(None, {{"x": x}})[0]
+        assert np.array_equal(ops.sparse_dense(x, matrix), 3 * x)
+        image, weight = x.reshape(1, 300, 15, 20), x.reshape(300, 300, 1, 1)
+        for operand in (weight, ortlite.to_sparse(weight, "coo")):
+            result = ops.convolve("ConvolutionForward_NCHW_KCYX_NCHW", image, operand)
+            assert np.array_equal(result, 3 * image)
 
-        levels = ortlite.GraphOptimizationLevel
-        assert np.array_equal(run(levels.ORT_DISABLE_ALL), 3 * x)
-        for product in (lambda: run(levels.ORT_ENABLE_ALL), lambda: ops.sparse_dense(x, matrix)):
-            try:
-                assert np.array_equal(product(), 3 * x)
-            except ortlite.Error as error:
-                assert "may not make memory executable" in str(error), error
+        model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+            g (float[n,300] x) => (float[n,300] y) {{ p = MatMul(x, w) y = Relu(p) }}''')
+        model.graph.initializer.append(onnx.numpy_helper.from_array(x, "w"))
+        with warnings.catch_warnings(record=True) as caught:
+            session = ortlite.InferenceSession(model)
+        assert np.array_equal(session.run(None, {{"x": x}})[0], 3 * x)
+        for text in (caught[0].message, session.explain()[0].reason):
+            assert "may not make memory executable" in str(text)
     """)
 
 

@@ -10,6 +10,7 @@ import ortlite
 from ortlite.runtime import region_binding
 from tests.support.models import (
     assert_same,
+    make_graph,
     make_model,
     node,
     prune,
@@ -233,6 +234,17 @@ def test_a_sparse_feed_skips_its_own_zeros_but_not_the_weights(optimized, inputs
         model = make_model([node("MatMul", inputs)], {"x": x}, weights={"w": stored})
         (y,) = session_of(model, optimized).run(None, {"x": scipy.sparse.csr_array(x)})
         assert_same(y, expected)
+
+
+@pytest.mark.parametrize("optimized", [True, False])
+def test_a_weight_that_a_branch_returns(optimized):
+    rng = np.random.default_rng(11)
+    x, weight = spoiled(rng, (4, 9)), whole_numbers(rng, (9, 8), 0.3)
+    branch = make_graph([], outputs={"w": weight}, weights={"w": sparse_initializer(weight)})
+    nodes = [node("If", "c", "v", then_branch=branch, else_branch=branch), node("MatMul", "x v")]
+    feeds = {"x": x, "c": np.array(True)}
+    (y,) = session_of(make_model(nodes, feeds), optimized).run(None, feeds)
+    assert_same(y, term_by_term(x, weight))
 
 
 def test_a_default_is_a_weight_and_the_feed_that_overrides_it_is_not():

@@ -105,8 +105,11 @@ def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
 
 
 def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
+    from ortlite.codegen.jit import can_execute
+
     wide, is_weight = b.astype(working_type(b.dtype), copy=False), isinstance(a, StoredWeight)
-    if wide.dtype != np.float32 or (transpose and b.shape[1] < _WORTH_TRANSPOSING):
+    is_narrow = transpose and b.shape[1] < _WORTH_TRANSPOSING
+    if wide.dtype != np.float32 or is_narrow or not can_execute():
         result: Array = _to_scipy(a, transpose) @ wide
         suspect = True
     else:
