@@ -50,13 +50,6 @@ def wide_sum(x: Array, axes: int | tuple[int, ...], keepdims: bool = True) -> Ar
     return np.asarray(x.sum(axes, sum_type(x), keepdims=keepdims))
 
 
-def check_broadcast(name: str, operand: Array, shape: tuple[int, ...]) -> None:
-    """For an operand that may be stretched to `shape`, but may not enlarge it."""
-    sizes = zip(reversed(operand.shape), reversed(shape), strict=False)
-    if operand.ndim > len(shape) or any(size not in (1, whole) for size, whole in sizes):
-        raise ValueError(f"{name} has shape {operand.shape}, which does not broadcast to {shape}")
-
-
 def integers(values: Array | Iterable[int]) -> list[int]:
     """A list that came as a tensor in one opset, and as an attribute in another."""
     return values.ravel().tolist() if isinstance(values, np.ndarray) else list(values)

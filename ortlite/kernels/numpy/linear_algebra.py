@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import check_broadcast, sum_type, widened
+from ortlite.kernels.broadcasting import broadcasts_to
+from ortlite.kernels.numpy.common import sum_type, widened
 from ortlite.kernels.registry import kernel
 
 
@@ -41,7 +42,8 @@ def gemm(
     if alpha != 1:
         y = alpha * y
     if c is not None:
-        check_broadcast("the bias", c, y.shape)
+        if not broadcasts_to(c.shape, y.shape):
+            raise ValueError(f"the bias does not broadcast to {y.shape}")
         if beta != 0:
             y = y + (c if beta == 1 else beta * c)
     return y.astype(a.dtype, copy=False)

@@ -9,7 +9,6 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import dtype_of
 from ortlite.kernels.numpy.common import (
     along,
-    check_broadcast,
     normalize_axis,
     spread,
     wide_sum,
@@ -62,11 +61,9 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
-    check_broadcast("the scale", scale, x.shape)
     y, mean, inverse_deviation = _standardize(widen(x), _axes_from(axis, x), epsilon)
     y *= widen(scale)
     if bias is not None:
-        check_broadcast("the bias", bias, x.shape)
         y += widen(bias)
     stash = dtype_of(stash_type)
     return y.astype(scale.dtype, copy=False), mean.astype(stash), inverse_deviation.astype(stash)
@@ -76,7 +73,6 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    check_broadcast("the scale", scale, x.shape)
     wide = widen(x)
     y = wide / np.sqrt(_mean_square(wide, _axes_from(axis, x)) + epsilon)
     y *= widen(scale)
