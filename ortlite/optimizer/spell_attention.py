@@ -44,7 +44,7 @@ def attention(
     if softcap > 0:
         scores = emit("Mul", emit("Tanh", emit("Div", scores, softcap)), softcap)
     if mask:
-        scores = emit("Add", scores, _bias(emit, mask, k))
+        scores = emit.biased(scores, _bias(emit, mask, k))
     if is_causal:
         queries = emit.positions(q, 2)
         if last_sees_all:
@@ -74,7 +74,7 @@ def multi_head_attention(
     if bias:
         hidden = emit.fixed_size(query, 2)
         biases = _cut(emit, bias, hidden, hidden)
-        query, key, value = map(emit.sum, (query, key, value), biases)
+        query, key, value = map(emit.biased, (query, key, value), biases)
     if mask:
         penalty = emit("Where", _visible(emit, mask, key), 0.0, mask_filter_value)
         attention_bias = emit.sum(penalty, attention_bias)
@@ -107,7 +107,7 @@ def projected_attention(
 ) -> str:
     total = emit.fixed_size(weights, -1)
     require(not past and (len(qkv_hidden_sizes) == 3 or (not qkv_hidden_sizes and total % 3 == 0)))
-    projected = emit.sum(emit("MatMul", x, weights), bias)
+    projected = emit.biased(emit("MatMul", x, weights), bias)
     query, key, value = _cut(emit, projected, *(qkv_hidden_sizes[:2] or [total // 3] * 2))
     return multi_head_attention(
         emit,

@@ -22,14 +22,14 @@ from ortlite.kernels.device.launch import clone
 from ortlite.kernels.device.operators import Operator, find_operator
 from ortlite.kernels.device.packing import (
     is_transposed,
-    pack_feed,
-    pack_weight,
+    pack,
     takes_sparse,
     why_dense,
 )
 from ortlite.kernels.device.products import Factor, Sparse
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
+from ortlite.kernels.sparse.weights import as_weight, skips_absent
 from ortlite.optimizer.placement import UPLOAD
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow, Kind
@@ -61,7 +61,7 @@ class DeviceSteps:
         self._constants = graph.constants
         self._settings = settings
         self._device = Device.parse(settings.device)
-        self._on_device: dict[tuple[str, bool | None], Factor] = {}
+        self._on_device: dict[tuple[str, tuple[bool, bool] | None], Factor] = {}
 
     def step(self, node: Node) -> Step:
         operator = find_operator(node)
@@ -87,10 +87,10 @@ class DeviceSteps:
             reason = why_dense(node, constant, density)
         else:
             reason = "sparse_kernels is 'off'"
-        key = name, is_transposed(node, slot) if reason == "" else None
+        key = name, (is_transposed(node, slot), skips_absent(node)) if reason == "" else None
         if key not in self._on_device:
             self._on_device[key] = (
-                pack_weight(node, slot, constant, self._device)
+                pack(node, slot, as_weight(constant), self._device)
                 if reason == ""
                 else _dense_on(self._device, constant, node, name)
             )
@@ -217,7 +217,7 @@ class KernelStep(DeviceStep):
             return densify(value)
         if takes_sparse(self._node, slot, value.ndim):
             self._was_fed_sparse = True
-            return pack_feed(self._node, slot, value, self._device)
+            return pack(self._node, slot, value, self._device)
         return _dense_on(self._device, value, self._node, name)
 
     def _run_on_shape(self, x: Tensor, *rest: Any) -> Any:

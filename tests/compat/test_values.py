@@ -223,7 +223,7 @@ def test_raw_pointers_that_cannot_be_used_are_refused():
     binding = compat.InferenceSession(MODEL).io_binding()
     with pytest.raises(compat.InvalidArgument, match="address 0"):
         binding.bind_input("x", "cpu", 0, np.float32, X.shape, 0)
-    with pytest.raises(compat.NotImplemented, match="from_dlpack"):
+    with pytest.raises(compat.NotImplemented, match="OpenCL has none"):
         binding.bind_input("x", "opencl", 0, np.float32, X.shape, X.ctypes.data)
 
 

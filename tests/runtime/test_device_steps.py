@@ -232,6 +232,18 @@ def test_inf_times_a_pruned_filter_is_nan(device, size, groups):
         assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), atol=1e-4)
 
 
+def test_a_sparse_default_is_a_weight_and_relays_operand_is_not(device):
+    weight, x = pruned(64, 9), np.full((20, 64), np.inf, np.float32)
+    stored = {"w": sparse_initializer(weight)}
+    default = make_model([node("MatMul", "x w")], {"x": x, "w": weight}, weights=stored)
+    assert np.isnan(load(default, device).run(None, {"x": x})[0]).all()
+    csr = scipy.sparse.csr_array(abs(weight.T))
+    parts = {"data": csr.data, "indices": csr.indices, "indptr": csr.indptr}
+    product = node("sparse_dense", "x data indices indptr", domain="ai.ortlite")
+    session = load(make_model([product], {"x": x}, weights=parts), device)
+    assert_same(session.run(None, {"x": x}), [x @ csr.T])
+
+
 def test_a_sparse_feeds_absent_entries_skip_an_inf(device):
     x, weight = np.float32([[0, 2, 0, 0], [1, 0, 0, 0]]), np.zeros((4, 9), np.float32)
     weight[0, 0], weight[1, 1] = np.inf, 3

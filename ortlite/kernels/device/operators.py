@@ -17,6 +17,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
+from ortlite.kernels.broadcasting import broadcasts_one_way
 from ortlite.kernels.device import convolution, elementwise, layout, products, reductions
 from ortlite.kernels.device.products import Factor
 from ortlite.kernels.numpy.common import integers, normalize_axis, scalar
@@ -100,6 +101,8 @@ def _unary(node: Node, x: Tensor, low: Array | None = None, high: Array | None =
 @_operator("light", *elementwise.BINARY, "Sum")
 def _binary(node: Node, *operands: Tensor) -> Tensor:
     name = "Add" if node.op_type == "Sum" else node.op_type
+    if broadcasts_one_way(node):
+        layout.broadcast_strides(operands[1].shape, operands[0].shape)
     return functools.reduce(functools.partial(elementwise.binary, name), operands)
 
 

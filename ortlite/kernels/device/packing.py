@@ -13,6 +13,7 @@ from ortlite.graph.ir import Node
 from ortlite.kernels.device.products import Sparse
 from ortlite.kernels.device.sliced_matrix import SlicedMatrix, count_runs
 from ortlite.kernels.device.sparse_matrix import SparseMatrix, as_rows
+from ortlite.kernels.sparse.weights import StoredWeight, skips_absent
 
 # Where the sliced kernel stops being faster than the dense one; see docs/devices.md.
 _DENSEST_PRODUCT, _DENSEST_CONVOLUTION = 0.2, 1 / 3
@@ -38,6 +39,8 @@ def why_dense(node: Node, weight: Array | SparseTensor, density: float | None) -
     """Why a weight that the node `takes_sparse` is better dense. Empty if it is not."""
     if density is None:
         return "the weight is empty"
+    if skips_absent(node) and isinstance(weight, SparseTensor):
+        return ""
     is_convolution = node.op_type == "Conv"
     if is_convolution and 0 < weight.shape[0] < node.attributes.get("group", 1) * _FEWEST_ROWS:
         return "a group of channels is too small for the sparse device kernel"
@@ -45,22 +48,15 @@ def why_dense(node: Node, weight: Array | SparseTensor, density: float | None) -
     return f"the dense device kernel is faster above {densest:.0%}" if density > densest else ""
 
 
-def pack_weight(node: Node, slot: int, weight: Array | SparseTensor, device: Device) -> Sparse:
-    """A constant whose zeros are skipped, but which means the same as if it were dense."""
-    rows = _as_rows(node, slot, weight)
-    if node.op_type == "Conv":
-        return SlicedMatrix.of(rows, weight.shape, device)
-    if count_runs(rows.shape) <= _MOST_RUNS * rows.nnz:
-        return SlicedMatrix.of(rows, rows.shape, device)
+def pack(node: Node, slot: int, value: Array | SparseTensor, device: Device) -> Sparse:
+    """An operand that the node `takes_sparse`. Unless it is sparse by type, it is a weight, which
+    means the same as if it were dense."""
+    rows = as_rows(value, (1, 0) if is_transposed(node, slot) else tuple(range(value.ndim)))
     is_finite = bool(np.isfinite(rows.values.numpy()).all())
-    return replace(SparseMatrix.of(rows, device), is_weight=True, is_finite=is_finite)
-
-
-def pack_feed(node: Node, slot: int, value: SparseTensor, device: Device) -> SparseMatrix:
-    """An operand that is sparse by type: its absent entries are not multiplied."""
-    matrix = SparseMatrix.of(_as_rows(node, slot, value), device)
-    return replace(matrix, shape=value.shape) if node.op_type == "Conv" else matrix
-
-
-def _as_rows(node: Node, slot: int, value: Array | SparseTensor) -> SparseTensor:
-    return as_rows(value, (1, 0) if is_transposed(node, slot) else tuple(range(value.ndim)))
+    shape = value.shape if node.op_type == "Conv" else rows.shape
+    is_weight = isinstance(value, np.ndarray | StoredWeight) and not skips_absent(node)
+    has_runs = node.op_type == "Conv" or count_runs(rows.shape) <= _MOST_RUNS * rows.nnz
+    if is_weight and has_runs and value.size:
+        return SlicedMatrix.of(rows, shape, device)
+    matrix = SparseMatrix.of(rows, device)
+    return replace(matrix, shape=shape, is_weight=is_weight, is_finite=is_finite)

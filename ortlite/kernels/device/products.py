@@ -89,13 +89,18 @@ def multiply(
     if isinstance(b, Sparse):
         if isinstance(a, Tensor):
             return _sparse_product(b, a, not transpose_a, True, scaling)
-        # The smaller is made dense, unless its new zeros would meet an inf or NaN of the other's.
-        if (not a.is_finite, math.prod(b.shape)) > (not b.is_finite, math.prod(a.shape)):
+        if _harm_of_densifying(a, b) < _harm_of_densifying(b, a):
             return multiply(a.to_dense(), b, scaling=scaling)
         return multiply(a, b.to_dense(), transpose_b=True, scaling=scaling)
     if isinstance(a, Sparse):
         return _sparse_product(a, b, transpose_b, False, scaling)
     return _dense_product(a, b, transpose_a, transpose_b, scaling)
+
+
+def _harm_of_densifying(matrix: Sparse, other: Sparse) -> tuple[bool, int]:
+    """It must not turn absent entries into zeros that meet an inf or NaN. After that, size."""
+    skips_absent = isinstance(matrix, SparseMatrix) and not matrix.is_weight
+    return skips_absent and not other.is_finite, math.prod(matrix.shape)
 
 
 def _matrix(shape: Shape, transposed: bool) -> tuple[Shape, Shape]:

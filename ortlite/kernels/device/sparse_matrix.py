@@ -36,7 +36,7 @@ class SparseMatrix:
     indptr: Tensor
     padded: bool = False  # CSR whose rows are filled to a multiple of WARP with 0 at column 0
     is_weight: bool = False  # Its absent entries are zeros, which inf or NaN turns into NaN.
-    is_finite: bool = True  # known only of a weight
+    is_finite: bool = True
 
     @staticmethod
     def of(tensor: SparseTensor, device: Device) -> SparseMatrix:

@@ -237,6 +237,7 @@ def test_bounded_functions_stay_within_their_bounds(device, op_type):
         (node("Gemm", "x w c"), {"w": normal(8, 4), "c": normal(3, 4)}),
         (node("Gemm", "x w c"), {"w": prune(normal(8, 4), 0.9), "c": normal(3, 4)}),
         (node("LayerNormalization", "x w"), {"w": normal(3, 8)}),
+        (node("BiasGelu", "x w", domain="com.microsoft"), {"w": normal(3, 8)}),
     ],
 )
 def test_an_operand_may_not_widen_the_result(device, op, weights):
