@@ -15,7 +15,7 @@ import onnx
 from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.file import Source
 from ortlite.graph.ir import Model
-from ortlite.graph.stamps import Stamp, digest_of, stamp_of
+from ortlite.graph.stamps import Stamp, digest_of, is_unchanged, stamp_of
 
 # Loads a model, with its external data from the folder if one is given.
 Reader: TypeAlias = Callable[[Source, Path | None], Model]
@@ -35,7 +35,7 @@ class KeptModel:
 
     def check(self) -> None:
         for path, stamp in self.stamps.items():
-            if stamp_of(path) != stamp:
+            if not is_unchanged(path, stamp):
                 raise _changed(path)
 
     def __reduce__(self) -> tuple[Any, ...]:

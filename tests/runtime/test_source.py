@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import time
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 
 import ortlite
 from ortlite import compat
+from ortlite.graph import stamps
 from tests.support.models import assert_same, make_model, node
 
 SMALL, LARGE = 300, 1_100_000  # elements: files are told apart by content, or by their times
@@ -73,6 +75,19 @@ def test_a_pickle_takes_a_copy_of_its_data_file_and_needs_no_model_file(size, tm
     session.set_providers()
     check(session, size)
     (tmp_path / "w.bin").write_bytes(bytes(4 * size))
+    with pytest.raises(ortlite.Error, match=r"w\.bin has changed"):
+        session.set_providers()
+
+
+def test_files_that_are_not_fresh_are_read_only_once(tmp_path, monkeypatch):
+    other, path = save(tmp_path / "other", SMALL, 2), save(tmp_path / "own", SMALL, 1)
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr(stamps, "digest_of", lambda path: pytest.fail(f"{path} was hashed"))
+    session = compat.InferenceSession(path)
+    session.set_providers()
+    check(session, SMALL)
+    other.with_name("w.bin").replace(path.with_name("w.bin"))
     with pytest.raises(ortlite.Error, match=r"w\.bin has changed"):
         session.set_providers()
 
