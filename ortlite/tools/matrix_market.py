@@ -1,7 +1,7 @@
 """Matrix Market text, checked line by line before scipy reads it.
 
 scipy's reader takes "4,5" for 4 and ignores the rest of a line. It crashes on a NUL, on an
-unfinished last line, and on some sizes.
+unfinished last line, and on some sizes. It does not count a symmetric array's values.
 """
 
 import io
@@ -43,6 +43,7 @@ _VALUES = {
     "complex": [_real("real part"), _real("imaginary part")],
     "pattern": [],
 }
+_FILLED_LINE = re.compile(r"^[ \t]*+(?=[^\n])", re.MULTILINE)
 _BANNER = re.compile(
     rf"\s*+%%matrixmarket[ \t]+matrix[ \t]+({'|'.join(_SIZES)})[ \t]+({'|'.join(_VALUES)})"
     r"[ \t]+(general|symmetric|skew-symmetric|hermitian)[ \t]*\n",
@@ -71,9 +72,14 @@ def read_matrix_market(path: Path) -> Array | SparseTensor:
     _check_lines(text, 0, sizes.end(), _SIZES[layout])
     _check_lines(text, sizes.end(), len(text), _PLACES[layout] + _VALUES[values])
 
-    rows, columns = map(int, sizes[0].split()[:2])
+    rows, columns, *entries = map(int, sizes[0].split())
+    if min(rows, columns, *entries) < 0:
+        raise ValueError(f"its size is {sizes[0].strip()[:60]!r}, but no count can be negative")
     if symmetry != "general" and rows != columns:
         raise ValueError(f"it is {symmetry}, but {rows} by {columns} is not square")
+    promised = entries[0] if entries else _array_entries(rows, columns, symmetry)
+    if (found := len(_FILLED_LINE.findall(text, sizes.end()))) != promised:
+        raise ValueError(f"its size calls for {promised} lines of entries, but it has {found}")
     if layout == "array" and rows == 0:
         return np.zeros((0, columns))
     comments = "%\n" * (text.count("\n", 0, sizes.start()) - 1)
@@ -83,8 +89,16 @@ def read_matrix_market(path: Path) -> Array | SparseTensor:
     if isinstance(matrix, np.ndarray):
         return matrix
     if symmetry != "general":
-        _check_one_triangle(matrix.row, matrix.col, int(sizes[0].split()[2]), symmetry)
+        _check_one_triangle(matrix.row, matrix.col, promised, symmetry)
+    if symmetry == "skew-symmetric":
+        _check_empty_diagonal(matrix.row[(matrix.row == matrix.col) & (matrix.data != 0)])
     return SparseTensor.from_scipy(matrix)
+
+
+def _array_entries(rows: int, columns: int, symmetry: str) -> int:
+    if symmetry == "general":
+        return rows * columns
+    return rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
 
 
 def _check_lines(text: str, start: int, end: int, fields: list[_Field]) -> None:
@@ -115,3 +129,9 @@ def _check_one_triangle(rows: Array, columns: Array, count: int, symmetry: str) 
             f"it is {symmetry}, but lists both {row} {column} and {column} {row}; "
             "keep one triangle, or call it general"
         )
+
+
+def _check_empty_diagonal(filled: Array) -> None:
+    if filled.size:
+        place = filled[0] + 1
+        raise ValueError(f"it is skew-symmetric, but {place} {place} on its diagonal is not 0")

@@ -120,6 +120,35 @@ def test_a_symmetric_matrix_is_never_doubled(cli):
     assert "lists both 1 2 and 2 1" in cli("run neg.onnx --input x.mtx").error
 
 
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric"])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array])
+def test_matrix_market_with_a_line_too_many_or_too_few(cli, form, symmetry):
+    onnx.save(make_model([node("Neg", "x")], {"x": (np.float32, [3, 3])}), "neg.onnx")
+    lower = np.tril(np.arange(9.0).reshape(3, 3), -1)
+    x = lower + lower.T if symmetry == "symmetric" else lower - lower.T
+    scipy.io.mmwrite("x.mtx", form(x), symmetry=symmetry)
+    assert cli("run neg.onnx --input x.mtx --output y.npz").err == ""
+    assert np.array_equal(np.load("y.npz")["y"], -x)
+    lines = Path("x.mtx").read_text().splitlines()
+    for changed in (lines[:-1], [*lines, lines[-1]]):
+        Path("x.mtx").write_text("\n".join(changed))
+        assert "lines of entries, but it has" in cli("run neg.onnx --input x.mtx").error
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("coordinate real general\n2 2 99999999999\n1 1 1", "calls for 99999999999 lines"),
+        ("array real general\n0 2\n5", "calls for 0 lines"),
+        ("array real general\n0 -2", "no count can be negative"),
+        ("coordinate real skew-symmetric\n2 2 1\n2 2 3", "2 2 on its diagonal is not 0"),
+    ],
+)
+def test_matrix_market_that_contradicts_its_own_heading(cli, text, message):
+    Path("x.mtx").write_text(f"%%MatrixMarket matrix {text}")
+    assert message in cli("run model.onnx --input x.mtx").error
+
+
 def test_json_that_names_an_input_twice(cli):
     Path("x.json").write_text('{"x": [[1]], "x": [[2]]}')
     assert "the key 'x' twice" in cli("run model.onnx --input x.json").error
