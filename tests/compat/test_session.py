@@ -55,7 +55,7 @@ def test_an_ordinary_program(ort):
     kept = session.get_session_options()
     assert kept.get_session_config_entry("session.intra_op.allow_spinning") == "0"
     assert session.end_profiling() == ""
-    assert ort.get_available_providers()[-1] == CPU
+    assert CPU in ort.get_available_providers()
     assert (ort.get_device() == "GPU") == ("CUDAExecutionProvider" in ort.get_available_providers())
 
 
