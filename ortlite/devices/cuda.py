@@ -65,10 +65,14 @@ class CUDADriver(Driver):
             raise unavailable(device, str(error), _INSTALL_DRIVER) from error
         self.name = names[device.index]
         self.processors = found[device.index]["multiProcessorCount"]
+        self.shared_bytes = found[device.index]["sharedMemPerBlock"]
         self._process = os.getpid()
         self._multiplying = threading.Lock()  # a cuBLAS handle holds its stream and workspace
         try:
-            self.compile('extern "C" __global__ void nothing() {}')
+            # It is kept, since CuPy would unload it in the caller's context.
+            self._probe = self.compile('extern "C" __global__ void nothing() {}')
+            with self._current("load cuBLAS"):
+                self._cublas = self._cuda.cublas
         except Error as error:
             raise unavailable(device, str(error), _INSTALL_TOOLKIT) from error
 
@@ -164,10 +168,9 @@ class CUDADriver(Driver):
             self._cuda.Stream.null.synchronize()
 
     @functools.cached_property
-    def _cublas(self) -> tuple[Any, int]:
-        """A handle of our own, which no other library's call can switch to TF32."""
-        library = self._cuda.cublas
-        return library, library.create()
+    def _cublas_handle(self) -> int:
+        """Our own, which no other library's call can switch to TF32."""
+        return int(self._cublas.create())
 
     def multiply(
         self, a: Matrices, b: Matrices, y: Pointer, sizes: Shape, alpha: float, beta: float
@@ -177,9 +180,9 @@ class CUDADriver(Driver):
         factors = np.array([alpha, beta], np.float32)
         first = factors.ctypes.data
         with self._multiplying, self._current("multiply with cuBLAS"):
-            library, handle = self._cublas
+            handle = self._cublas_handle
             # cuBLAS's matrices are column-major, so it computes the transpose of y.
-            library.sgemmStridedBatched(
+            self._cublas.sgemmStridedBatched(
                 *(handle, int(b.transposed), int(a.transposed), columns, rows, depth, first),
                 *(_address(b.start), depth if b.transposed else columns, b.batch_stride),
                 *(_address(a.start), rows if a.transposed else depth, a.batch_stride),

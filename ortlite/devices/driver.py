@@ -50,6 +50,7 @@ class Driver(ABC):
     device: Device
     name: str  # the hardware's
     is_cpu = False  # as PoCL's, which is slower than the CPU provider
+    shared_bytes: int  # of the memory that the threads of a work group share
     processors: int  # how many work groups it takes to give every part of it one
 
     @abstractmethod

@@ -53,6 +53,7 @@ class OpenCLDriver(Driver):
             raise unavailable(device, fault, _INSTALL_DRIVER)
         check_index(device, names)
         self._hardware, self.name, self.processors = hardware, names[-1], hardware.max_compute_units
+        self.shared_bytes = hardware.local_mem_size
         self.is_cpu = bool(hardware.type & cl.device_type.CPU)
         with self._errors("start"):
             self._context = cl.Context([hardware])

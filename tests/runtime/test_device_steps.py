@@ -232,6 +232,17 @@ def test_inf_times_a_pruned_filter_is_nan(device, size, groups):
         assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), atol=1e-4)
 
 
+def test_a_device_with_little_shared_memory_gets_no_slices(device, monkeypatch):
+    monkeypatch.setattr(get_driver(device), "shared_bytes", 32 << 10)
+    x, weights = normal(1, 8, 20, 64), {"w": pruned(64, 9), "filters": pruned(16, 8, 1, 1)}
+    x[0, 0, 0, 0] = np.inf
+    nodes = [node("MatMul", "x w", "h"), node("Conv", "h filters")]
+    model = make_model(nodes, {"x": x}, weights=weights)
+    session = load(model, device)
+    assert not any("slices" in row.reason for row in session.explain())
+    assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), atol=1e-4)
+
+
 def test_a_sparse_default_is_a_weight_and_relays_operand_is_not(device):
     weight, x = pruned(64, 9), np.full((20, 64), np.inf, np.float32)
     stored = {"w": sparse_initializer(weight)}

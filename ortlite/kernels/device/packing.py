@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from ortlite.devices.discovery import get_driver
 from ortlite.framework.arrays import Array
 from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Node
-from ortlite.kernels.device.products import Sparse
-from ortlite.kernels.device.sliced_matrix import SlicedMatrix, count_runs
+from ortlite.kernels.device.products import Factor
+from ortlite.kernels.device.sliced_matrix import SHARED_BYTES, SlicedMatrix, count_runs
 from ortlite.kernels.device.sparse_matrix import SparseMatrix, as_rows
 from ortlite.kernels.sparse.weights import StoredWeight, skips_absent
+from ortlite.sparse.everyday import to_device
+from ortlite.sparse.host import densify
 
 # Where the sliced kernel stops being faster than the dense one; see docs/devices.md.
 _DENSEST_PRODUCT, _DENSEST_CONVOLUTION = 0.2, 1 / 3
@@ -48,15 +51,20 @@ def why_dense(node: Node, weight: Array | SparseTensor, density: float | None) -
     return f"the dense device kernel is faster above {densest:.0%}" if density > densest else ""
 
 
-def pack(node: Node, slot: int, value: Array | SparseTensor, device: Device) -> Sparse:
-    """An operand that the node `takes_sparse`. Unless it is sparse by type, it is a weight, which
-    means the same as if it were dense."""
-    rows = as_rows(value, (1, 0) if is_transposed(node, slot) else tuple(range(value.ndim)))
-    is_finite = bool(np.isfinite(rows.values.numpy()).all())
-    shape = value.shape if node.op_type == "Conv" else rows.shape
+def pack(node: Node, slot: int, value: Array | SparseTensor, device: Device) -> Factor:
+    """An operand that the node `takes_sparse`.
+
+    Unless it is sparse by type, it is a weight, which means the same as if it were dense.
+    """
+    is_convolution = node.op_type == "Conv"
     is_weight = isinstance(value, np.ndarray | StoredWeight) and not skips_absent(node)
-    has_runs = node.op_type == "Conv" or count_runs(rows.shape) <= _MOST_RUNS * rows.nnz
-    if is_weight and has_runs and value.size:
+    can_slice = is_weight and value.size and get_driver(device).shared_bytes >= SHARED_BYTES
+    if is_convolution and is_weight and not can_slice:  # CSR's convolution skips inf and NaN
+        return to_device(value if isinstance(value, np.ndarray) else densify(value), device)
+    rows = as_rows(value, (1, 0) if is_transposed(node, slot) else tuple(range(value.ndim)))
+    shape = value.shape if is_convolution else rows.shape
+    if can_slice and (is_convolution or count_runs(rows.shape) <= _MOST_RUNS * rows.nnz):
         return SlicedMatrix.of(rows, shape, device)
+    is_finite = bool(np.isfinite(rows.values.numpy()).all())
     matrix = SparseMatrix.of(rows, device)
     return replace(matrix, shape=shape, is_weight=is_weight, is_finite=is_finite)

@@ -29,6 +29,7 @@ from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import linear_entries
 
 SLICE = 64
+SHARED_BYTES = 36 << 10  # what its kernel takes; OpenCL promises only 32 KiB
 ROWS_PER_WARP = (12, 4)  # More rows reuse a slice better, and fewer make more groups.
 _WIDTH = 4 * WARP
 _GROUPS_PER_PROCESSOR = 2  # as many as its registers hold
