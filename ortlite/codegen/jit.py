@@ -59,7 +59,8 @@ class Kernel:
             _check_execution()
             engine = _load(_compile(str(code.finish())))
             self.address: int = engine.get_function_address(self.name)
-        weakref.finalize(self, _retired.append, engine)
+        # Not at exit: daemon threads and other exit handlers may still run it, and compile more.
+        weakref.finalize(self, _retired.append, engine).atexit = False
         self._entry = _ENTRY(self.address)
         self._words = struct.Struct(f"{self.argument_count}q")
 
@@ -93,7 +94,7 @@ def _kernel(write: Callable[..., None], target: Target, /, *args: Any, **kwargs:
 
 
 def can_execute() -> bool:
-    """Whether this process may run generated code."""
+    """Whether this process may run generated code. It waits for a compilation in progress."""
     try:
         _check_execution()
     except ExecutionForbiddenError:

@@ -139,3 +139,34 @@ def test_a_wait_loop_pauses_as_the_triple_has_it(triple, instruction):
     code.pause()
     machine = binding.Target.from_triple(triple).create_target_machine()
     assert instruction in machine.emit_assembly(binding.parse_assembly(str(code.finish())))
+
+
+def test_kernels_outlive_exit_handlers():
+    output = run_script("""
+        import atexit
+
+        @atexit.register  # first, so that it runs after those of every import
+        def late():
+            constant(2)
+            early(word)
+            print(word[0])
+
+        import numpy as np
+        from ortlite.codegen import jit
+
+        @jit.generated
+        def constant(code, value):
+            code.integers()[0] = value
+
+        early, word = constant(1), np.zeros(1, np.int64)
+    """)
+    assert output.split() == ["1"]
+
+
+def test_a_sparse_product_does_not_wait_for_the_compiler():
+    x = floats(8, 8)
+    matrix = ortlite.to_sparse(prune(x, 0.5))
+    expected = ortlite.ops.sparse_dense(x, matrix, sparse_lhs=True)
+    with ThreadPoolExecutor(1) as pool, jit._llvm_lock:
+        product = pool.submit(ortlite.ops.sparse_dense, x, matrix, sparse_lhs=True)
+        assert_same(product.result(timeout=60), expected)

@@ -1,5 +1,6 @@
 """Matrix products in which either side, or both, may be sparse."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -105,22 +106,23 @@ def _to_scipy(x: SparseTensor, transpose: bool) -> Any:
 
 
 def _sparse_times_dense(a: SparseTensor, transpose: bool, b: Array) -> Array:
-    from ortlite.codegen.jit import can_execute
-
-    wide, is_weight = b.astype(working_type(b.dtype), copy=False), isinstance(a, StoredWeight)
-    is_narrow = transpose and b.shape[1] < _WORTH_TRANSPOSING
-    if wide.dtype != np.float32 or is_narrow or not can_execute():
-        result: Array = _to_scipy(a, transpose) @ wide
-        suspect = True
-    else:
-        from ortlite.kernels.cpu.csr import csr_times_dense
-
-        result, suspect = csr_times_dense(_widened_csr(transposed(a) if transpose else a), wide)
-        # A finite result vouches for the rows that the entries read, and spares a pass over them.
-        suspect = suspect or (is_weight and not is_finite(unread_rows(a, transpose, wide)))
-    if is_weight and suspect:
+    wide = b.astype(working_type(b.dtype), copy=False)
+    result, suspect = _skipping_product(a, transpose, wide)
+    # A finite result vouches for the rows that the entries read, and spares a pass over them.
+    if isinstance(a, StoredWeight) and (suspect or not is_finite(unread_rows(a, transpose, wide))):
         result = dense(with_pruned_terms(result, wide, a, (False, transpose), on_left=True))
     return result.astype(b.dtype, copy=False)
+
+
+def _skipping_product(a: SparseTensor, transpose: bool, b: Array) -> tuple[Array, bool]:
+    """`op(a) @ b` over the entries alone, and whether it may hold inf or NaN."""
+    if b.dtype == np.float32 and (not transpose or b.shape[1] >= _WORTH_TRANSPOSING):
+        from ortlite.codegen.jit import ExecutionForbiddenError
+        from ortlite.kernels.cpu.csr import csr_times_dense
+
+        with contextlib.suppress(ExecutionForbiddenError):
+            return csr_times_dense(_widened_csr(transposed(a) if transpose else a), b)
+    return _to_scipy(a, transpose) @ b, True
 
 
 def _sparse_times_sparse(
