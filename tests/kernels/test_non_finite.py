@@ -190,8 +190,24 @@ def test_an_infinite_weight_meets_a_convolutions_padding(target, groups):
     feeds, weight = {"x": np.ones((1, 2, 8, 8), "f")}, np.ones((2, 2 // groups, 3, 3), "f")
     weight[0, 0, 0, 0] = np.inf
     nodes = [node("Conv", "x w", pads=[1] * 4, group=groups)]
-    model = make_model(nodes, feeds, weights={"w": weight})
+    check(nodes, feeds, weight)
+    feeds["w"] = weight
+    model = make_model(nodes, feeds)
     assert_same(session_of(model).run(None, feeds), run_ort(model, feeds))
+
+
+def test_infinite_weights_in_random_convolutions():
+    rng = np.random.default_rng(13)
+    for _ in range(24):
+        x, weight, attributes = random_convolution(rng, transposed=False)
+        weight.flat[rng.integers(weight.size, size=2)] = rng.choice(SPECIALS, 2)
+        pads = [(0, 0), (0, 0), *np.reshape(attributes["pads"], (2, -1)).T]
+        padded = {"x": np.pad(x, pads), "w": weight}
+        unpadded = node("Conv", "x w", **attributes | {"pads": None})
+        (expected,) = run_ort(make_model([unpadded], padded), padded)
+        nodes, feeds = [node("Conv", "x w", **attributes)], {"x": x, "w": weight}
+        check(nodes, {"x": x}, weight, expected)
+        assert_same(session_of(make_model(nodes, feeds)).run(None, feeds)[0], expected)
 
 
 @pytest.mark.parametrize("width", [1, 5, 140])

@@ -208,8 +208,7 @@ def _multiply_vector(code: Code, tile: Kernel, remedy: Kernel | None) -> None:
         code.call(tile, *task, *tile_arguments)
         if remedy is not None:
             witness = Witness(code)
-            for offset, mask in code.vectors(count):
-                witness.see([(slice_ + offset).load(code.lanes, mask)])
+            witness.see_all(slice_, count)
             with code.when(witness.suspects()):
                 code.call(remedy, *task, fault, *tile_arguments)
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.values import Float, Mask
+from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.tiles import GROUP, ROW_SCALE, SparseGroups, TileTask
 from ortlite.kernels.cpu.tiling import PANEL
 
@@ -30,11 +30,15 @@ class Witness:
     """The lanewise sum of the vectors that it is shown."""
 
     def __init__(self, code: Code, lanes: int | None = None) -> None:
-        self._total = code.variable(code.vector(0.0, lanes))
+        self._code, self._total = code, code.variable(code.vector(0.0, lanes))
 
     def see(self, vectors: Sequence[Float]) -> None:
         """Added in pairs first, so that a loop waits for only one addition."""
         self._total.set(self._total.get() + _sum(vectors))
+
+    def see_all(self, start: Pointer[Float], count: Int) -> None:
+        for offset, mask in self._code.vectors(count):
+            self.see([(start + offset).load(self._code.lanes, mask)])
 
     def report(self, place: Pointer[Float]) -> None:
         place.store(self._total.get())
@@ -86,3 +90,13 @@ def give_up(code: Code) -> None:
     """The remedy that leaves the node to its NumPy twin."""
     _task, fault = TileTask(code), code.integers()
     fault[0] = 1
+
+
+@generated
+def give_up_unless_finite(code: Code) -> None:
+    """The same for values that no filler copies."""
+    values, count, fault = code.floats(), code.integer(), code.integers()
+    witness = Witness(code)
+    witness.see_all(values, count)
+    with code.when(witness.suspects()):
+        fault[0] = 1

@@ -18,6 +18,7 @@ from ortlite.kernels.onnx_convolution import (
     lower_conv_transpose,
 )
 from ortlite.kernels.registry import kernel
+from ortlite.kernels.sparse.weights import is_finite, non_finite_places
 from ortlite.kernels.windows import overlaps
 from ortlite.sparse.host import linear_entries
 
@@ -90,7 +91,24 @@ def forward(
         product = _tap_product(counts, w, y.dtype, transposed=False)
         for tap, outputs, inputs in overlaps(counts.axes):
             _accumulate(_at(y, outputs), product(tap, _by_channel(_at(x, inputs), y.dtype)))
+    if any(axis.pad_start > 0 or axis.pad_end > 0 for axis in counts.axes) and not is_finite(w):
+        y[:, _spoiled_by_padding(counts, w)] = np.nan
     return y.astype(x.dtype, copy=False)
+
+
+def _spoiled_by_padding(counts: LoopCounts, w: Array | SparseTensor) -> Array:
+    """The channels and positions at which inf or NaN in the weight meets the padding's zeros."""
+    channels, _, *taps = non_finite_places(w)
+    spoiled = np.zeros(counts.output_shape[1:], bool)
+    for number, (axis, tap) in enumerate(zip(counts.axes, taps, strict=True), start=1):
+        # If any of a channel's taps is outside, so is its first or its last.
+        first, last = np.full(len(spoiled), np.inf), np.full(len(spoiled), -np.inf)
+        np.minimum.at(first, channels, tap * axis.dilation)
+        np.maximum.at(last, channels, tap * axis.dilation)
+        starts = np.arange(axis.output) * axis.stride - axis.pad_start
+        outside = (first[:, None] + starts < 0) | (last[:, None] + starts >= axis.input)
+        np.moveaxis(spoiled, number, 1)[outside] = True
+    return spoiled
 
 
 def backward_data(

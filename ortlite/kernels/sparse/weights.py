@@ -93,7 +93,7 @@ def with_pruned_terms(
         return result
     # From here on, as if it were x @ weight.
     flip_x, flip_weight = (flag != on_left for flag in flipped)
-    lines, features = _non_finite_places(x)[:: -1 if flip_x else 1]
+    lines, features = non_finite_places(x)[:: -1 if flip_x else 1]
     lines, numbers, present = np.unique(lines, return_inverse=True, return_counts=True)
     stored = pattern(transposed(weight) if flip_weight else weight)
     marks = SparseTensor.from_coo(
@@ -116,7 +116,8 @@ def with_pruned_terms(
     return result
 
 
-def _non_finite_places(x: Operand) -> tuple[Array, ...]:
+def non_finite_places(x: Operand) -> tuple[Array, ...]:
+    """As `np.nonzero` gives them."""
     if not isinstance(x, SparseTensor):
         return np.nonzero(~np.isfinite(x))
     positions, values = linear_entries(x)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ortlite.codegen.script import FAULT, Call, Linear, Stage
 from ortlite.framework.arrays import Shape
 from ortlite.graph.ir import Constant
 from ortlite.kernels.convolution_problem import LoopCounts
@@ -16,7 +17,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise import Epilogue
 from ortlite.kernels.cpu.matmul import multiply_along
 from ortlite.kernels.cpu.multiply import Product
-from ortlite.kernels.cpu.non_finite import Zeros
+from ortlite.kernels.cpu.non_finite import Zeros, give_up_unless_finite
 from ortlite.kernels.cpu.operation import InputAxes
 from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.spatial.operation import (
@@ -30,6 +31,7 @@ from ortlite.kernels.cpu.spatial.patches import multiply_patches, pack_groups
 from ortlite.kernels.cpu.spatial.planes import MAX_RANK, MAX_TAPS, Reach
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.spatial.taps import planes_for
+from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.kernels.cpu.views import View
 from ortlite.kernels.sparse.weights import is_finite
 from ortlite.kernels.windows import Axis
@@ -119,9 +121,23 @@ class DynamicConvolution(Product):
             counts = self._lower(x, weight.shape)
             whole = weight if weight.is_contiguous() else binder.rearranged(weight, range(len(x)))
             matrix = binder.reshape(whole, (weight.shape[0], math.prod(weight.shape[1:])))
-            return counts.output_shape, functools.partial(_add_convolution, counts, matrix)
+            return counts.output_shape, functools.partial(_add_dynamic, counts, matrix)
 
         return bind_plan(binder, plan, x, Epilogue(self.epilogue, others), leaves)
+
+
+def _add_dynamic(
+    counts: LoopCounts, weight: View, binder: Binder, x: View, epilogue: Epilogue, result: View
+) -> None:
+    if _is_depthwise(counts):  # A stencil skips rows of padding, which inf would make NaN.
+        start = Tiling(weight.shape, *weight.shape).tile(weight).address
+        arguments = (start, math.prod(weight.shape), Linear(0, slot=FAULT))
+        binder.stages.append(Stage([1, 1], [Call(give_up_unless_finite(), arguments)]))
+    _add_convolution(counts, weight, binder, x, epilogue, result)
+
+
+def _is_depthwise(counts: LoopCounts) -> bool:
+    return counts.weight_shape[:2] == (counts.groups, 1)
 
 
 def _add_convolution(
@@ -132,7 +148,7 @@ def _add_convolution(
     epilogue: Epilogue,
     result: View,
 ) -> None:
-    if isinstance(weight, View) and counts.weight_shape[:2] == (counts.groups, 1):
+    if isinstance(weight, View) and _is_depthwise(counts):
         add_stencil(binder, "weighted", counts.axes, x, epilogue, result, weight)
     else:
         planes = planes_for(map(Reach.of, counts.axes))
