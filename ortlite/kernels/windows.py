@@ -14,6 +14,8 @@ from ortlite.framework.status import invalid_argument
 
 Slices = tuple[slice, ...]
 
+# Before it, ONNX Runtime's average takes an overhang for padding, unless `ceil_mode` is set.
+UNCOUNTED_OVERHANG_OPSET = 19
 _LARGEST = 2**30  # of an attribute, so that products of two stay within 64 bits
 
 
@@ -151,7 +153,7 @@ def pooling_axes(axes: Sequence[Axis], ceil_mode: int) -> tuple[Axis, ...]:
 def window_sizes(stated: Sequence[Axis], axes: Sequence[Axis], count_padding: int) -> Array:
     """What an average divides by: the taps of each window that are inside, and at least 1.
 
-    What `ceil_mode` adds to the `stated` padding never counts.
+    What `axes` add to the `stated` padding never counts.
     """
     sizes = np.ones((), np.int64)
     for axis, outputs in zip(stated, (axis.output for axis in axes), strict=True):

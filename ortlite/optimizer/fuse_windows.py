@@ -107,7 +107,7 @@ def _detach_bias(node: Node, graph: Graph, readers: Counter[str]) -> list[Node]:
 
 def _pooling(node: Node, graph: Graph) -> Operation | None:
     if node.op_type in ("MaxPool", "AveragePool"):
-        return Pooling(node.attributes, average=node.op_type == "AveragePool")
+        return Pooling(node.attributes, average=node.op_type == "AveragePool", opset=node.version)
     if node.op_type in _GLOBAL:
         return GlobalPooling(_GLOBAL[node.op_type])
     if node.op_type not in ("ReduceMean", "ReduceSum", "ReduceMax"):

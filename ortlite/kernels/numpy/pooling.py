@@ -11,7 +11,14 @@ from ortlite.framework.status import invalid_argument
 from ortlite.kernels.numpy.common import sum_type, wide_sum, widen
 from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.registry import kernel
-from ortlite.kernels.windows import Axis, onnx_axes, overlaps, pooling_axes, window_sizes
+from ortlite.kernels.windows import (
+    UNCOUNTED_OVERHANG_OPSET,
+    Axis,
+    onnx_axes,
+    overlaps,
+    pooling_axes,
+    window_sizes,
+)
 
 _PLANES = (slice(None), slice(None))
 _LONGEST_NARROW_SUM = 64  # taps along an axis
@@ -48,7 +55,7 @@ def max_pool(
     return y, indices + starts
 
 
-@kernel("AveragePool")
+@kernel("AveragePool", since=UNCOUNTED_OVERHANG_OPSET)
 def average_pool(
     x: Array,
     *,
@@ -61,9 +68,28 @@ def average_pool(
     strides: Ints = None,
 ) -> Array:
     stated = onnx_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    return _average(x, stated, pooling_axes(stated, ceil_mode), count_include_pad)
+
+
+@kernel("AveragePool")
+def average_pool_1(
+    x: Array,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Array:
+    stated = onnx_axes(x.shape[2:], kernel_shape, strides, None, pads, auto_pad)
     axes = pooling_axes(stated, ceil_mode)
+    return _average(x, stated if ceil_mode else axes, axes, count_include_pad)
+
+
+def _average(x: Array, stated: Sequence[Axis], axes: Sequence[Axis], count_padding: int) -> Array:
     total = _pool(np.add, widen(x), axes, 0)
-    total /= window_sizes(stated, axes, count_include_pad).astype(total.dtype)
+    total /= window_sizes(stated, axes, count_padding).astype(total.dtype)
     return total.astype(x.dtype, copy=False)
 
 

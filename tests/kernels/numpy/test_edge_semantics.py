@@ -110,7 +110,17 @@ def test_a_window_larger_than_the_input(seed):
     options |= [{}, {"outputs": 2}, {}, {"count_include_pad": 1}, {}][seed % 5]
     op_type = ["MaxPool", "MaxPool", "AveragePool", "AveragePool", "LpPool"][seed % 5]
     x = floats(2, 3, height, int(rng.integers(1, 7)))
-    check_sessions(case(op_type, x, ceil_mode=seed % 2, **options), version=19)
+    for version in (11, 19) if op_type == "AveragePool" else (19,):
+        check_sessions(case(op_type, x, ceil_mode=seed % 2, **options), version=version)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("version", "share"), [(7, 0.75), (18, 0.75), (19, 1)])
+def test_an_average_counts_the_overhang_before_opset_19(rank, version, share):
+    options = {"kernel_shape": [4] * rank, "strides": [2] * rank, "count_include_pad": 1}
+    average = case("AveragePool", np.ones((1, 1, *[3] * rank), np.float32), **options)
+    check_sessions(average, version=version)
+    assert average.run(version)[0].item() == share**rank
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

@@ -21,14 +21,24 @@ from ortlite.kernels.cpu.spatial.operation import (
 )
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.views import UnbindableError, View
-from ortlite.kernels.windows import Axis, onnx_axes, pooling_axes, window_sizes
+from ortlite.kernels.windows import (
+    UNCOUNTED_OVERHANG_OPSET,
+    Axis,
+    onnx_axes,
+    pooling_axes,
+    window_sizes,
+)
 
 
 class Pooling(SpatialOperation):
     """MaxPool without indices, or AveragePool."""
 
-    def __init__(self, attributes: Mapping[str, Any], *, average: bool) -> None:
+    def __init__(
+        self, attributes: Mapping[str, Any], *, average: bool, opset: int = UNCOUNTED_OVERHANG_OPSET
+    ) -> None:
         self._attributes, self._average = attributes, average
+        is_old = average and opset < UNCOUNTED_OVERHANG_OPSET
+        self._pads_overhang = is_old and not attributes.get("ceil_mode")
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, *others = inputs
@@ -59,7 +69,8 @@ class Pooling(SpatialOperation):
         get = self._attributes.get
         window = self._attributes["kernel_shape"], get("strides"), get("dilations"), get("pads")
         stated = onnx_axes(x[2:], *window, get("auto_pad", "NOTSET"))
-        return stated, pooling_axes(stated, get("ceil_mode", 0))
+        axes = pooling_axes(stated, get("ceil_mode", 0))
+        return axes if self._pads_overhang else stated, axes
 
     @staticmethod
     def _takes_whole(stated: Axis, axis: Axis) -> bool:
