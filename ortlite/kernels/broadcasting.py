@@ -15,7 +15,7 @@ _ONE_WAY = {
 
 
 class BiasNode(Node):
-    """An Add that was part of such an operator, and keeps its rule."""
+    """An Add or a Mul that was part of such an operator, and keeps its rule."""
 
 
 def broadcasts_one_way(node: Node) -> bool:
@@ -25,3 +25,8 @@ def broadcasts_one_way(node: Node) -> bool:
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in pairs)
+
+
+def check_broadcast(what: str, shape: Shape, target: Shape) -> None:
+    if not broadcasts_to(shape, target):
+        raise ValueError(f"{what} does not broadcast to {target}")

@@ -17,7 +17,7 @@ from ortlite.framework.status import Error, StatusCode, invalid_graph
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
 from ortlite.graph.schemas import find_schema
-from ortlite.kernels.broadcasting import broadcasts_one_way, broadcasts_to
+from ortlite.kernels.broadcasting import broadcasts_one_way, check_broadcast
 from ortlite.kernels.reference import reference_kernel
 from ortlite.kernels.registry import Kernel, find_kernel
 from ortlite.kernels.sparse.weights import StoredWeight, as_sparse_by_type, as_weight, skips_absent
@@ -79,8 +79,8 @@ class PreparedNode:
 
     def _check_one_way(self, first: Any, *others: Any) -> None:
         for name, other in zip(self.node.inputs[1:], others, strict=False):
-            if other is not None and not broadcasts_to(other.shape, first.shape):
-                raise ValueError(f"{name!r} does not broadcast to {first.shape}")
+            if other is not None:
+                check_broadcast(repr(name), other.shape, first.shape)
 
     def _run_sparse(self, inputs: tuple[Any, ...]) -> Any:
         if self._sparse is None and (kernel := find_kernel(self.node, "sparse")) is not None:

@@ -34,10 +34,14 @@ class Emitter:
     def biased(self, x: str, *biases: str) -> str:
         """The sum with those that are not left out. None of them may enlarge `x`."""
         for bias in filter(None, biases):
-            output = self.graph.fresh_name(f"{self.stem}/Add")
-            self.add(BiasNode("Add", [x, bias], [output], version=OPSET, name=output))
-            x = output
+            x = self.one_way("Add", x, bias)
         return x
+
+    def one_way(self, op_type: str, x: str, operand: str) -> str:
+        """Arithmetic whose `operand` may not enlarge `x`."""
+        output = self.graph.fresh_name(f"{self.stem}/{op_type}")
+        self.add(BiasNode(op_type, [x, operand], [output], version=OPSET, name=output))
+        return output
 
     def add(self, node: Node) -> None:
         self.nodes.append(node)

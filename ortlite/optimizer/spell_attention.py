@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -30,13 +31,13 @@ def attention(
     is_causal: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
-    last_sees_all: bool = False,  # how ONNX Runtime's own operators are causal
+    is_microsoft: bool = False,  # Then a mask covers every key, and the last query sees them all.
     **_: int,  # the precision of a float32 Softmax, and what a fourth output holds
 ) -> tuple[str, str, str]:
     require(not any(cache) and max(left_window_size, right_window_size) < 0)
     emit.require_float32(query, key, value)
     q = _split_heads(emit, query, q_num_heads)
-    k, v = (_split_heads(emit, x, kv_num_heads) for x in (key, value))
+    k, v = (_split_heads(emit, _same_batch(emit, x, query), kv_num_heads) for x in (key, value))
     scores = emit("MatMul", q, emit("Transpose", _shared(emit, k, q), perm=[0, 1, 3, 2]))
     if scale is None:
         root = emit("Sqrt", emit("Cast", emit.size(q, 3), to=TensorProto.FLOAT))
@@ -44,10 +45,10 @@ def attention(
     if softcap > 0:
         scores = emit("Mul", emit("Tanh", emit("Div", scores, softcap)), softcap)
     if mask:
-        scores = emit.biased(scores, _bias(emit, mask, k))
+        scores = emit.biased(scores, mask if is_microsoft else _bias(emit, mask, k))
     if is_causal:
         queries = emit.positions(q, 2)
-        if last_sees_all:
+        if is_microsoft:
             queries = emit.vector(emit.slice(queries, 0, -1), emit.size(k, 2))
         queries = emit("Unsqueeze", queries, integers(1))
         scores = emit("Where", emit("Greater", emit.positions(k, 2), queries), -math.inf, scores)
@@ -85,7 +86,7 @@ def multi_head_attention(
         kv_num_heads=num_heads,
         scale=scale or None,
         is_causal=unidirectional,
-        last_sees_all=True,
+        is_microsoft=True,
     )
 
 
@@ -141,9 +142,10 @@ def rotary_embedding(
         cos, sin = emit("Gather", cos, positions), emit("Gather", sin, positions)
     cos, sin = (emit("Unsqueeze", cache, integers(-3)) for cache in (cos, sin))
     real, imaginary, rest = _cut(emit, heads, half, half)
+    times = functools.partial(emit.one_way, "Mul")
     parts = [
-        emit("Sub", emit("Mul", real, cos), emit("Mul", imaginary, sin)),
-        emit("Add", emit("Mul", real, sin), emit("Mul", imaginary, cos)),
+        emit("Sub", times(real, cos), times(imaginary, sin)),
+        emit("Add", times(real, sin), times(imaginary, cos)),
     ]
     return _heads_like(emit, emit("Concat", *parts, *[rest] * (width < size), axis=3), x)
 
@@ -161,6 +163,13 @@ def _split_heads(emit: Speller, x: str, heads: int) -> str:
     require(len(emit.shape(x)) == 3 and heads > 0)
     size = emit("Div", emit.size(x, 2), integers(heads))
     return emit("Transpose", emit.reshape(x, 0, 0, heads, size), perm=[0, 2, 1, 3])
+
+
+def _same_batch(emit: Speller, x: str, query: str) -> str:
+    """A Reshape that changes nothing, or fails where a MatMul would have broadcast."""
+    if emit.shape(x)[:1] == emit.shape(query)[:1]:
+        return x
+    return emit.reshape(x, emit.size(query, 0), *[0] * (len(emit.shape(x)) - 1))
 
 
 def _heads_like(emit: Speller, y: str, model: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 import ortlite
 from tests.support.models import make_model, node
+from tests.support.operator_cases import case, floats, ints
 from tests.support.twins import any_shape, check_twin, whole_numbers
 
 MICROSOFT = {"domain": "com.microsoft"}
@@ -46,3 +47,50 @@ def test_a_bias_of_three_rows_for_one():
     model = make_model([node("Gemm", "x w c", name="fc")], {"x": x}, weights=weights)
     with pytest.raises(ortlite.Error, match=r"fc.*'c' does not broadcast to \(1, 4\).*\(3, 4\)"):
         ortlite.InferenceSession(model).run(None, {"x": x})
+
+
+QUERY, KEYS, TABLE = floats(1, 1, 8), floats(1, 4, 8), floats(4, 8)
+HEADS = {"q_num_heads": 2, "kv_num_heads": 2}
+FUSED = {"num_heads": 2, **MICROSOFT}
+BAD_SCORES = [(3, 2, 1, 4), (1, 5, 1, 4), (1, 2, 3, 4), (1, 2, 1, 6), (1, 1, 1, 1, 4)]
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(
+    "each",
+    [
+        *(case("Attention", QUERY, KEYS, KEYS, floats(*shape), **HEADS) for shape in BAD_SCORES),
+        *(
+            case("MultiHeadAttention", QUERY, KEYS, KEYS, None, None, floats(*shape), **FUSED)
+            for shape in [*BAD_SCORES, (1, 2, 1, 3)]
+        ),
+        *(
+            case("MultiHeadAttention", QUERY, KEYS, KEYS, None, np.ones(shape, np.int32), **FUSED)
+            for shape in [(3, 4), (1, 3, 4), (1, 5), (3,)]
+        ),
+        case(
+            "MultiHeadAttention", floats(1, 3, 8), KEYS, KEYS, None, np.ones((3, 4), "i4"), **FUSED
+        ),
+        case("Attention", QUERY, floats(8, 24), floats(3, 24), **FUSED),
+        case("Attention", QUERY, floats(3, 4, 8), floats(3, 4, 8), **HEADS),
+        case("Attention", floats(1, 2, 1, 4), floats(1, 2, 5, 4), floats(3, 2, 5, 4)),
+        case("RotaryEmbedding", floats(1, 2, 1, 4), floats(3, 5, 2), floats(3, 5, 2)),
+        case(
+            "EmbedLayerNormalization",
+            *(ints([[1, 2]], np.int32), None, TABLE, TABLE, None, floats(8), floats(8), None),
+            np.ones((3, 2), np.int32),
+            **MICROSOFT,
+        ),
+    ],
+    ids=str,
+)
+def test_attention_refuses_an_operand_of_another_size(each, is_static):
+    model, feeds = each.model(1 if each.domain else 23)
+    model = model if is_static else make_model(model.graph.node, any_shape(feeds), ["y0"], opset=23)
+    levels = ortlite.GraphOptimizationLevel
+    for level in (levels.ORT_DISABLE_ALL, levels.ORT_ENABLE_ALL):
+        options = ortlite.SessionOptions(graph_optimization_level=level)
+        with pytest.raises(
+            ortlite.Error, match=r"not broadcast to|cannot reshape|must hold|not fit"
+        ):
+            ortlite.InferenceSession(model, options).run(None, feeds)

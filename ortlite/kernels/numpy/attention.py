@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.kernels.broadcasting import check_broadcast
 from ortlite.kernels.numpy.activations import softmax
 from ortlite.kernels.numpy.common import widened
 from ortlite.kernels.registry import kernel
@@ -78,7 +79,9 @@ def attention(
     capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
     biased = capped
     if mask is not None:
-        biased = capped + np.broadcast_to(_as_bias(mask, len(keys), q.dtype), raw.shape)
+        bias = _as_bias(mask, len(keys), q.dtype)
+        check_broadcast("the mask", bias.shape, raw.shape)
+        biased = capped + bias
     if not visible.all():
         biased = np.where(visible, biased, -np.inf)
     weights = softmax(biased)
@@ -117,6 +120,7 @@ def rotary_embedding(
     if width > heads.shape[3] or cos.shape != sin.shape or 2 * cos.shape[-1] != width:
         raise ValueError(f"each cache must hold half of the {width} values that a head rotates")
     cos, sin = cos[..., None, :, :], sin[..., None, :, :]
+    check_broadcast("the cache", cos.shape, (*heads.shape[:3], width // 2))
     if interleaved:
         real, imaginary = slice(0, width, 2), slice(1, width, 2)
     else:

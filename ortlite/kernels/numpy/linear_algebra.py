@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.broadcasting import broadcasts_to
+from ortlite.kernels.broadcasting import check_broadcast
 from ortlite.kernels.numpy.common import sum_type, widened
 from ortlite.kernels.registry import kernel
 
@@ -42,8 +42,7 @@ def gemm(
     if alpha != 1:
         y = alpha * y
     if c is not None:
-        if not broadcasts_to(c.shape, y.shape):
-            raise ValueError(f"the bias does not broadcast to {y.shape}")
+        check_broadcast("the bias", c.shape, y.shape)
         if beta != 0:
             y = y + (c if beta == 1 else beta * c)
     return y.astype(a.dtype, copy=False)

@@ -1,11 +1,13 @@
 """The fused operators that ONNX Runtime's optimiser leaves in transformer encoders."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.kernels.broadcasting import check_broadcast
 from ortlite.kernels.numpy.activations import gelu, swish
 from ortlite.kernels.numpy.attention import attention, rotary_embedding
 from ortlite.kernels.numpy.common import scalar, widened
@@ -18,7 +20,10 @@ DOMAIN = "com.microsoft"
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
-    return x if bias is None else x + bias
+    if bias is None:
+        return x
+    check_broadcast("the bias", bias.shape, x.shape)
+    return np.asarray(x + bias)
 
 
 @kernel("Gelu", domain=DOMAIN)
@@ -88,7 +93,7 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> tuple[Array, Array, Array]:
     positions = np.arange(tokens.shape[1]) if positions is None else positions
-    total = gather(token_table, tokens) + gather(position_table, positions)
+    total = _biased(gather(token_table, tokens), gather(position_table, positions))
     if segments is not None and segment_table is not None:
         total += gather(segment_table, segments)
     lengths = np.zeros(len(tokens)) if mask is None else (mask == 1).sum(1)
@@ -180,27 +185,32 @@ def multi_head_attention(
     if bias is not None:  # Keys and values that are split into heads have theirs already.
         biases = np.split(bias, [query.shape[2], 2 * query.shape[2]])
         query, key, value = (
-            x + part if x.ndim == 3 else x
+            _biased(x, part) if x.ndim == 3 else x
             for x, part in zip((query, key, value), biases, strict=True)
         )
     past = 0 if past_key is None else past_key.shape[2]
     keys = np.arange(past + key.shape[-2])
+    penalties = []
+    if attention_bias is not None:  # Unlike ONNX's mask, it may not stop short of the last key.
+        scores = (len(query), num_heads, query.shape[1], len(keys))
+        check_broadcast("the attention bias", attention_bias.shape, scores)
+        penalties.append(np.broadcast_to(attention_bias, scores))
     if unidirectional:  # Unlike in ONNX's Attention, the last query sees every key.
         hidden = keys > past + np.arange(query.shape[1])[:, None]
         hidden[-1:] = False
-        attention_bias = _biased(np.where(hidden, -np.inf, 0), attention_bias)
+        penalties.append(np.where(hidden, -np.inf, 0))
     if mask is not None:
         if mask.shape == (len(query),):  # a length for each sequence
             mask = keys < mask[:, None]
-        if mask.ndim not in (2, 3) or mask.shape[-1] != len(keys):
+        if mask.ndim not in (2, 3) or (len(mask), mask.shape[-1]) != (len(query), len(keys)):
             raise ValueError("the mask must hold lengths, or be [batch, (queries,) keys]")
         penalty = np.where(mask > 0, 0, mask_filter_value).reshape(len(query), 1, -1, len(keys))
-        attention_bias = _biased(penalty, attention_bias)
+        penalties.append(penalty)
     return attention(
         query,
         key,
         value,
-        attention_bias,
+        functools.reduce(np.add, penalties) if penalties else None,
         past_key,
         past_value,
         q_num_heads=num_heads,
