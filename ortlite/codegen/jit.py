@@ -56,7 +56,6 @@ class Kernel:
         with _llvm_lock:
             while _retired:
                 _retired.pop().close()
-            _check_execution()
             engine = _load(_compile(str(code.finish())))
             self.address: int = engine.get_function_address(self.name)
         # Not at exit: daemon threads and other exit handlers may still run it, and compile more.
@@ -87,6 +86,7 @@ def generated(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel
 def _kernel(write: Callable[..., None], target: Target, /, *args: Any, **kwargs: Any) -> Kernel:
     key = (write, target, args, tuple(kwargs.items()))
     if (kernel := _alive.get(key)) is None:
+        _check_execution()  # before the writing, which takes milliseconds
         code = Code(write.__name__, target, host_triple())
         write(code, *args, **kwargs)
         kernel = _alive[key] = Kernel(code)
