@@ -1,4 +1,4 @@
-"""Where the zeros go. A cost model decides, not a clock, so that the choice can be repeated."""
+"""Where the zeros go: to the layers that are slow and insensitive."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ortlite.compress.cost import product_cost
 from ortlite.compress.sensitivity import Profile
 from ortlite.framework.arrays import Array
 from ortlite.kernels.cpu.packing import BREAK_EVEN_DENSITY
@@ -14,16 +15,15 @@ MOST_ZEROS = 0.99
 _FEWEST_ZEROS = 1 - BREAK_EVEN_DENSITY + 0.01
 _MOST_TO_MAKE_UP = 0.8
 _LEVELS = np.linspace(_FEWEST_ZEROS, 0.995, 108)
-# A sparse product's time, as a share of the dense one's: a fixed part, and one for the density.
-_COST_OF_MANY_ROWS, _COST_OF_ONE_ROW = (0.05, 1.32), (0.27, 2.3)
-_MANY_ROWS = 8  # Fewer take as long, since the weight must still be read.
+_LEAST_GAIN = 1.1
 _TIME_ALLOWED = 1.03  # of that with the same share in every layer
 
 
 class Allocator:
     """Each layer has a choice of levels: as it is, or sparse enough for its kernel to win."""
 
-    def __init__(self, profiles: Sequence[Profile]) -> None:
+    def __init__(self, profiles: Sequence[Profile], other_cost: float = 0.0) -> None:
+        self._other_cost = other_cost
         self._rows = np.array([[each.rows] for each in profiles])
         self._sizes = np.array([[each.layer.weight.size] for each in profiles], float)
         self._present = np.array([[np.mean(each.layer.weight == 0)] for each in profiles])
@@ -58,6 +58,11 @@ class Allocator:
     def speedup(self, zeros: Array) -> float:
         return float(self._times[:, 0].sum() / self._time(zeros[:, None]).sum())
 
+    def is_worthwhile(self, zeros: Array) -> bool:
+        """Whether the whole model gains enough to make up for being changed."""
+        before, after = self._times[:, 0].sum(), self._time(zeros[:, None]).sum()
+        return bool(before + self._other_cost >= _LEAST_GAIN * (after + self._other_cost))
+
     def error(self, zeros: Array) -> float:
         """The sum of the errors that the layers would each cause alone."""
         nearest = np.abs(self._levels - zeros[:, None]).argmin(axis=1, keepdims=True)
@@ -86,14 +91,7 @@ class Allocator:
         return np.asarray(low + min(along, 1) * (high - low))
 
     def _time(self, zeros: Array) -> Array:
-        few = np.clip((_MANY_ROWS - self._rows) / (_MANY_ROWS - 1), 0, 1)
-        fixed, slope = (
-            many + few * (one - many)
-            for many, one in zip(_COST_OF_MANY_ROWS, _COST_OF_ONE_ROW, strict=True)
-        )
-        relative = np.where(1 - zeros <= BREAK_EVEN_DENSITY, fixed + slope * (1 - zeros), 1)
-        times: Array = self._sizes * np.maximum(self._rows, _MANY_ROWS) * relative
-        return times
+        return product_cost(self._sizes, self._rows, zeros)
 
 
 def _least(suffices: Callable[[float], bool], most: float = 1e20) -> float:

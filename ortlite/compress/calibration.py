@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ortlite.compress.layers import Layer
+from ortlite.compress.layers import Layer, Use
 from ortlite.compress.network import Network
 from ortlite.compress.samples import Batch
 from ortlite.compress.stages import Stages, State
 from ortlite.compress.sums import Sums
+from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
 
 _FEWEST_SAMPLES = 32  # that a layer sees, however many rows each of them has
@@ -53,13 +55,7 @@ class Calibration:
         (use,), held = layer.uses, 0
         for number, batch in enumerate(self._batches):
             states = self._advance(number, index)
-            original, changed = states[0].values, states[-1].values
-            target = original[use.product]
-            if target.shape != np.shape(original.get(use.residual, 0)) or original is changed:
-                mended = target
-            else:  # The product also makes up for the error in what it is added to.
-                mended = target + (original[use.residual] - changed[use.residual])
-            sums.add(use, changed[use.input], mended, batch, per_sample)
+            sums.add(use, *_example(use, states[0].values, states[-1].values), batch, per_sample)
             held += sum(state.nbytes for state in states)
             if sums.rows >= rows or held > _MOST_BYTES:
                 break
@@ -95,3 +91,14 @@ class Calibration:
                 break
         sums.flush()
         return sums
+
+
+def _example(use: Use, original: dict[str, Any], changed: dict[str, Any]) -> tuple[Array, Array]:
+    """An input of the product, and the result that it should have."""
+    target = original[use.product]
+    if changed[use.input].shape != original[use.input].shape:  # as after a selection by score
+        return original[use.input], target
+    if use.residual and original[use.residual].shape == changed[use.residual].shape == target.shape:
+        # The product also makes up for the error in what it is added to.
+        target = target + (original[use.residual] - changed[use.residual])
+    return changed[use.input], target

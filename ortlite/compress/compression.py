@@ -9,13 +9,14 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from ortlite.compress.agreement import DEFAULT_BUDGETS, Agreement
 from ortlite.compress.allocation import MOST_ZEROS, Allocator
 from ortlite.compress.calibration import original_stages
+from ortlite.compress.cost import other_cost
 from ortlite.compress.extras import import_extra
 from ortlite.compress.fit import fit, samples_wanted
 from ortlite.compress.judge import Judge, open_session, weight_bytes
@@ -32,6 +33,9 @@ from ortlite.runtime.session import InferenceSession
 from ortlite.tools.atomic import check_destination
 from ortlite.tools.model_file import write_model
 from ortlite.tools.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from ortlite.compress.recovery.training import Recovery
 
 Metric: TypeAlias = Callable[[InferenceSession], float]
 
@@ -87,12 +91,15 @@ def compress(
     judge = Judge(original, network.graph, samples[:held_out], outputs)
     samples = samples[held_out:]
     trials = _Trials(source, network, judge, _Budget(budget, metric, original), held_out)
+    if recovery:
+        recovery.rehearse(samples[:2].batches()[0])
 
     stages = original_stages(network)
     rows = count_rows(network, stages, samples[:FEWEST_SAMPLES].batches())
     batches = samples[: samples_wanted(network.layers, rows)].batches()
     measuring = functools.partial(report, "measuring the layers")
-    allocator = Allocator(profile(network, stages, batches, rows, judge.kinds, seed, measuring))
+    profiles = profile(network, stages, batches, rows, judge.kinds, seed, measuring)
+    allocator = Allocator(profiles, other_cost(network, samples.feeds[0]))
 
     def attempt(shares: Array) -> float:
         def doing(activity: str) -> Callable[[float], None]:
@@ -113,7 +120,7 @@ def compress(
     return trials.report()
 
 
-def _recovery(network: Network) -> Callable[..., Weights]:
+def _recovery(network: Network) -> Recovery:
     import_extra("torch", "recover", "recovery")
     from ortlite.compress.recovery.training import Recovery
 

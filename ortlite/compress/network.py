@@ -26,6 +26,7 @@ from ortlite.tools.stored import product_weights, stored_weights
 # New values for some of a network's constants.
 Weights: TypeAlias = dict[str, Array]
 
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 MAX_FEATURES = 1 << 14  # The sums of a layer take the square of this, times four bytes.
 
 
@@ -55,6 +56,9 @@ def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
     changeable = {weight.name for weight in allowed if weight.graph is proto.graph}
     changeable -= graph.defaults.keys()
 
+    for number, node in enumerate(graph.nodes):
+        if node.op_type.startswith(_RANDOM):
+            node.attributes.setdefault("seed", float(number))
     spell_composites(graph)
     respell(graph, {("", "Gemm"): _gemm})
     _detach_biases(graph)

@@ -10,8 +10,7 @@ import numpy as np
 from ortlite.compress.allocation import Allocator
 from ortlite.framework.arrays import Array
 
-# Of the products alone. Less than the first is not worth a changed model.
-_SPEEDUPS = np.geomspace(1.15, 10, 45)
+_SPEEDUPS = np.geomspace(1.15, 10, 45)  # of the products alone
 _FIRST = 2.2
 _MOST_TRIES = 4
 _AIM = 0.9  # of the budget
@@ -25,7 +24,9 @@ def search(allocator: Allocator, attempt: Callable[[Array], float]) -> None:
     by_speedup = {
         allocator.speedup(zeros): zeros for zeros in map(allocator.for_speedup, _SPEEDUPS)
     }
-    speedups = sorted(speedup for speedup in by_speedup if speedup >= _SPEEDUPS[0])
+    speedups = sorted(
+        speedup for speedup in by_speedup if allocator.is_worthwhile(by_speedup[speedup])
+    )
     settings = [by_speedup[speedup] for speedup in speedups]
     errors = np.log([allocator.error(zeros) + 1e-30 for zeros in settings])
     good, bad = -1, len(settings)

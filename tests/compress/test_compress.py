@@ -178,3 +178,24 @@ def test_an_overflow_inside_the_model_is_named(out):
     model = parse_model(text, {"w": normal(1, 48, 8)})
     with pytest.raises(ortlite.Error, match="'w' meets NaN or overflows"):
         compress(model, out, [{"x": SAMPLES["x"] * 100}], zeros=0.7)
+
+
+def test_nothing_is_tried_if_the_products_take_little_of_the_time(out):
+    text = """g (float[n, 48] x) => (float[n, 8] y) {
+        p = MatMul(x, w) u = Unsqueeze(p, last) m = Mul(u, wide) y = ReduceMax<keepdims=0>(m, last)
+    }"""
+    weights = {"w": normal(1, 48, 8), "last": np.array([2]), "wide": normal(2, 5000)}
+    report = compress(parse_model(text, weights), out, [SAMPLES], budget=0.4)
+    assert (report.written, report.trials) == (False, [])
+
+
+def test_shapes_that_change_with_the_weights(out):
+    text = """g (float[t, 48] x) => (float[1, 8] y) {
+        p = MatMul(x, first) s = ReduceSum<keepdims=0>(p, one) c = Greater(s, zero)
+        kept = Compress<axis=0>(p, c) q = MatMul(kept, second) y = ReduceSum(q, none)
+    }"""
+    weights = {"first": normal(1, 48, 40), "second": normal(2, 40, 8), "zero": np.float32(0)}
+    model = parse_model(text, weights | {"one": np.array([1]), "none": np.array([0])})
+    *feeds, unseen = ({"x": x} for x in correlated(1, 71, 200, 48))
+    compress(model, out, feeds, zeros=0.6)
+    assert error_in_ort(model, out, unseen) < 0.05

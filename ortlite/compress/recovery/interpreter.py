@@ -61,7 +61,12 @@ class Interpreter:
         """`given` has the feeds, and a tensor for each constant that is trained."""
         values = {**self._constants, **given}
         for node, step, finished in self._steps:
-            results = step(*(values[name] if name else None for name in node.inputs))
+            try:
+                results = step(*(values[name] if name else None for name in node.inputs))
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+                raise not_implemented(f"recovery cannot run the {node}: {error}") from error
             results = results if isinstance(results, tuple) else (results,)
             values.update(zip(node.outputs, results, strict=False))
             for name in finished:

@@ -137,7 +137,7 @@ def resize(
 ) -> Tensor:
     """Nearest only. The NumPy kernel, given each element's position, says where it goes."""
     positions = np.arange(x.numel()).reshape(x.shape)
-    return x.take(torch.as_tensor(numpy_kernel(positions, *operands)[0], device=x.device))
+    return gather(x.flatten(), torch.tensor(numpy_kernel(positions, *operands)[0], device=x.device))
 
 
 def layer_normalization(

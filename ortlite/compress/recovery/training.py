@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import warnings
@@ -45,6 +46,11 @@ class Recovery:
         )
         self._names = names
 
+    def rehearse(self, batch: Batch) -> None:
+        """Run the graph once, so that operands that PyTorch refuses show before the long work."""
+        with _on_device(self._device), torch.no_grad():
+            self._run(batch.feeds)
+
     def __call__(
         self,
         weights: Weights,
@@ -55,11 +61,8 @@ class Recovery:
         report: Callable[[float], None],
     ) -> Weights:
         """Better weights with the same zeros, or the given ones if training found none."""
-        try:
+        with _on_device(self._device):
             return self._train(weights, samples, kinds, epochs, seed, report)
-        except torch.OutOfMemoryError:
-            message = f"recovery ran out of memory on {self._device}"
-            raise Error(StatusCode.OUT_OF_MEMORY, message) from None
 
     def _train(
         self,
@@ -121,6 +124,8 @@ class Recovery:
         """The mean relative squared error of the layers, plus that of the outputs."""
         layers, ends = [], []
         for index, (name, new, old) in enumerate(zip(self._outputs, actual, expected, strict=True)):
+            if new.shape != old.shape:  # as after a selection by score
+                continue
             is_layer = index < len(self._axes)
             if is_layer and old.ndim > 1:
                 new, old = (x.movedim(self._axes[name], -1) for x in (new, old))
@@ -140,6 +145,21 @@ class Recovery:
 
     def _tensor(self, array: object) -> torch.Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self._device)
+
+
+@contextlib.contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
+    """On a GPU, the quickest kernels add in an order that varies, so a seed would not repeat."""
+    overrides = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    if overrides:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Error(StatusCode.OUT_OF_MEMORY, f"recovery ran out of memory on {device}") from None
+    finally:
+        if overrides:
+            torch.use_deterministic_algorithms(False)
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
