@@ -9,6 +9,7 @@ import numpy as np
 
 from ortlite.compress.network import Network
 from ortlite.compress.samples import Feeds
+from ortlite.compress.stages import copied
 from ortlite.framework.arrays import Array
 from ortlite.graph.inference import infer_types
 from ortlite.graph.ir import Graph, Node, ValueType
@@ -34,10 +35,10 @@ def other_cost(network: Network, sample: Feeds) -> float:
     """Of all that pruning does not touch, as far as shapes can be inferred."""
     types = {name: ValueType("tensor", x.dtype, x.shape) for name, x in sample.items()}
     graph = dataclasses.replace(network.graph, types=network.graph.types | types, output_types=[])
-    products = {use.node for layer in network.layers for use in layer.uses}
-    graph.nodes = [node for node in graph.nodes if not any(node.subgraphs())]
+    graph.nodes = [copied(node) for node in graph.nodes]
+    products = {use.product for layer in network.layers for use in layer.uses}
     infer_types(graph)
-    return sum(_node_cost(node, graph) for node in graph.nodes if node not in products)
+    return sum(_node_cost(node, graph) for node in graph.nodes if node.outputs[0] not in products)
 
 
 def _node_cost(node: Node, graph: Graph) -> float:

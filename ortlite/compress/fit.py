@@ -83,7 +83,8 @@ def in_turn(
     layers: Sequence[Layer], report: Callable[[float], None]
 ) -> Iterator[tuple[int, Layer]]:
     """Numbers the layers, and reports progress by an estimate of their work."""
-    work = np.cumsum([0, *(layer.weight.size * math.sqrt(layer.features) for layer in layers)])
+    solving = np.array([layer.weight.size * math.sqrt(layer.features) for layer in layers])
+    work = np.cumsum([0, *(solving + solving.mean())])  # Running the samples takes about as long.
     for index, layer in enumerate(layers):
         report(float(work[index] / work[-1]))
         yield index, layer

@@ -75,7 +75,7 @@ class Stages:
 
     def _executor(self, index: int) -> Executor:
         if index not in self._executors:
-            nodes = [_copied(node) for node in self._nodes[index]]
+            nodes = [copied(node) for node in self._nodes[index]]
             outputs = [name for node in nodes for name in node.outputs if name in self._kept[index]]
             part = self.graph.part(nodes, outputs)
             part.output_types = [part.type_of(name) for name in outputs]
@@ -95,8 +95,8 @@ def _partition(graph: Graph, goals: list[list[str]]) -> list[list[Node]]:
     return [nodes[::-1] for nodes in stages]
 
 
-def _copied(node: Node) -> Node:
-    """Planning rewrites the nodes that it is given."""
+def copied(node: Node) -> Node:
+    """For planning and inference, which rewrite what they are given."""
     attributes = copy.deepcopy(node.attributes)
     return dataclasses.replace(
         node, inputs=list(node.inputs), outputs=list(node.outputs), attributes=attributes

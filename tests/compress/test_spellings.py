@@ -110,3 +110,19 @@ def test_a_weight_that_cannot_be_fitted_is_left_with_a_reason(inputs, body, reas
     network = read_network(parse_model(text, {"w": normal(1, 40, 40)}))
     assert network.layers == []
     assert reason in network.left["w"]
+
+
+def test_control_flow_and_a_function_between_the_layers(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 21, "mine": 1]>
+    g (float[n, 40] x) => (float[n, 24] y) {
+        p = mine.Dense(x, first) size = Size(x) many = Greater(size, one)
+        r = If(many) <
+            then_branch = a () => (float[n, 40] t) { t = Neg(p) },
+            else_branch = b () => (float[n, 40] e) { e = Abs(p) }
+        >
+        y = mine.Dense(r, w)
+    }
+    <domain: "mine", opset_import: ["": 21]> Dense (a, b) => (c) { c = MatMul(a, b) }"""
+    model = parse_model(text, {"first": normal(4, 40, 40), "w": W, "one": np.array(1)})
+    compress(model, tmp_path / "out.onnx", [{"x": correlated(1, 300, 40)}], zeros=0.6)
+    assert error_in_ort(model, tmp_path / "out.onnx", {"x": correlated(5, 300, 40)}) < 0.03
