@@ -16,7 +16,7 @@ _FEWEST_ZEROS = 1 - BREAK_EVEN_DENSITY + 0.01
 _MOST_TO_MAKE_UP = 0.8
 _LEVELS = np.linspace(_FEWEST_ZEROS, 0.995, 108)
 _LEAST_GAIN = 1.1
-_TIME_ALLOWED = 1.03  # of that with the same share in every layer
+_TIME_ALLOWED = 1.05  # of that with the same share in every layer
 
 
 class Allocator:

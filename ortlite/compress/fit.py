@@ -11,7 +11,7 @@ from ortlite.compress.calibration import Calibration, changed_stages
 from ortlite.compress.layers import Layer
 from ortlite.compress.network import Network, Weights, downstream
 from ortlite.compress.samples import Batch
-from ortlite.compress.solver import Solver
+from ortlite.compress.solver import Solver, pull_of
 from ortlite.compress.stages import Stages
 from ortlite.compress.sums import Sums
 from ortlite.framework.arrays import Array
@@ -70,11 +70,15 @@ def solvers(layer: Layer, sums: Sums) -> Iterator[Solver]:
 
 
 def new_weights(network: Network, layer: Layer, sums: Sums, matrices: Array) -> Weights:
-    """The weight, and the bias with which its results have the targets' mean."""
+    """The weight, and a bias that gives the targets' mean, as far as the rows can be trusted."""
     weights = {layer.name: layer.from_matrices(matrices)}
     if layer.bias:
         bias = np.asarray(network.graph.constants[layer.bias])
-        change = sums.target_mean - np.vecdot(matrices, sums.input_mean[:, None])
+        old, new = (
+            np.vecdot(each, sums.input_mean[:, None])
+            for each in (layer.matrices(layer.weight), matrices)
+        )
+        change = old - new + (sums.target_mean - old) * (1 - pull_of(layer.features, sums.rows))
         weights[layer.bias] = bias + change.reshape(bias.shape)
     return weights
 

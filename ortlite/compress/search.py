@@ -13,6 +13,7 @@ from ortlite.framework.arrays import Array
 _SPEEDUPS = np.geomspace(1.15, 10, 45)  # of the products alone
 _FIRST = 2.2
 _MOST_TRIES = 4
+_WORTH_A_TRY = 1.08  # times the best speed so far
 _AIM = 0.9  # of the budget
 
 
@@ -44,5 +45,5 @@ def search(allocator: Allocator, attempt: Callable[[Array], float]) -> None:
         else:  # The loss is taken to be in proportion to the predicted error.
             aim = errors[index] - used[index]
         index = int(np.searchsorted(errors, aim, "right")) - 1
-        if index <= good and good >= 0:
+        if good >= 0 and speedups[max(index, 0)] < _WORTH_A_TRY * speedups[good]:
             return

@@ -23,7 +23,8 @@ _LEVELS = (0.5, 0.65, 0.8, 0.9, 0.96)  # shares of zeros at which a layer's own 
 _PROBED = 0.8  # and the one at which it is followed to the outputs
 _STEPS, _PENALTY = 3, 0.5
 _FEWER_ROWS = 4  # than for the fit
-_PROBE_SAMPLES, _FEWEST_PROBE_SAMPLES = 64, 8
+_PROBE_SAMPLES, _FEWEST_PROBE_SAMPLES = 64, 16
+_LEADING_CLASSES = 5
 _PROBE_WORK = 5e10  # multiply-adds of one pass, beyond which fewer samples will do
 
 
@@ -114,19 +115,34 @@ class _Probe:
         actual = self._ends(changed, self._states)
         self._states = [self._original.advance(state, index) for state in self._states]
         errors = [
-            min(relative_error(*pair), 10) ** 2 for pair in zip(actual, self._expected, strict=True)
+            _error(actual[name], expected, self._kinds.get(name))
+            for name, expected in self._expected.items()
         ]
         return float(np.mean(errors)) if errors else 1.0
 
     @np.errstate(all="ignore")
-    def _ends(self, stages: Stages, states: list[State]) -> list[Array]:
+    def _ends(self, stages: Stages, states: list[State]) -> dict[str, list[Array]]:
         finals = [stages.advance(state, len(self._network.layers)).values for state in states]
-        return [
-            np.concat(
-                [
-                    essence(values[name], self._kinds.get(name, "values"), batch).ravel()
-                    for values, batch in zip(finals, self._batches, strict=True)
-                ]
-            )
+        return {
+            name: [
+                essence(values[name], self._kinds.get(name, "values"), batch)
+                for values, batch in zip(finals, self._batches, strict=True)
+            ]
             for name in self._network.ends
-        ]
+        }
+
+
+@np.errstate(all="ignore")
+def _error(actual: list[Array], expected: list[Array], kind: Kind | None) -> float:
+    """Relative and squared. Of class scores, only the gaps between the leading ones count."""
+    if kind == "classes":
+        leading = [np.argsort(scores, axis=1)[:, -_LEADING_CLASSES:] for scores in expected]
+        if [x.shape for x in actual] == [x.shape for x in expected]:
+            actual, expected = (list(map(_gaps, x, leading)) for x in (actual, expected))
+    new, old = (np.concat(parts, axis=None) for parts in (actual, expected))
+    return min(relative_error(new, old), 10) ** 2
+
+
+def _gaps(scores: Array, classes: Array) -> Array:
+    chosen = np.take_along_axis(scores, classes, 1)
+    return np.asarray(chosen - chosen.mean(axis=1, keepdims=True))

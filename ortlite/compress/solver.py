@@ -7,8 +7,6 @@ import scipy.linalg
 
 from ortlite.framework.arrays import Array
 
-DAMPING = 0.01
-SCARCE = 0.1
 # The penalty rises, so that the mask moves freely at first and then settles.
 _PENALTIES = (0.08, 0.2, 0.5, 1.2)
 _STEPS = 7  # at each penalty
@@ -26,11 +24,11 @@ class Solver:
         # The floor keeps a feature that hardly ever fired from getting a huge weight.
         floor = 0.01 * np.median(energy[energy > 0]) if energy.any() else 1.0
         self._scale = np.sqrt(energy + floor, dtype=np.float32)
-        damping = DAMPING + SCARCE * len(gram) / max(rows, 1)
-        self._gram = gram / self._scale / self._scale[:, None]
-        self._gram[np.diag_indices(len(gram))] += damping
+        pull = pull_of(len(gram), rows)
+        self._gram = gram / self._scale / (self._scale[:, None] / (1 - pull))
+        self._gram[np.diag_indices(len(gram))] += pull
         self._original = np.ascontiguousarray(original * self._scale)
-        self._target = cross / self._scale + damping * self._original
+        self._target = cross * ((1 - pull) / self._scale) + pull * self._original
         self._sparse, self._dual = self._original, np.zeros_like(self._original)
         self._penalty, self._inverse = 0.0, self._gram
 
@@ -68,6 +66,16 @@ class Solver:
         """The squared change in the layer's results, against those of the original weight."""
         change = self._sparse - self._original
         return float(np.vdot(change @ self._gram, change))
+
+
+def pull_of(features: int, rows: int) -> float:
+    """How much the original weight counts, from 0 to 1, against the samples.
+
+    With fewer rows than features, a fit would serve only what it saw, such as some of the classes.
+    """
+    scarcity = min(features / max(rows, 1), 10)
+    damping = 0.01 + 0.1 * scarcity + scarcity**3
+    return damping / (1 + damping)
 
 
 def _inverse(matrix: Array) -> Array:

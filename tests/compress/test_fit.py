@@ -45,6 +45,13 @@ def test_the_solver_is_near_the_best_for_its_mask_whatever_the_features_scales()
     assert best < np.square(x @ weight.T - y).sum() < 1.03 * best
 
 
+def test_with_fewer_rows_than_features_the_weight_stays_near_the_original():
+    x, original = normal(1, 20, 100), normal(2, 8, 100)
+    y = normal(3, 20, 8, scale=10)
+    weight = Solver(x.T @ x, y.T @ x, original, len(x)).solve(0)
+    assert np.linalg.norm(weight - original) < 0.05 * np.linalg.norm(original)
+
+
 def test_activations_are_kept_only_up_to_a_limit(monkeypatch):
     network = read_network(encoder())
     feeds = token_samples(1, 320)
@@ -100,7 +107,7 @@ def test_zeros_go_where_they_save_time():
 
 def test_a_share_is_about_as_fast_as_an_even_spread_though_the_slow_layer_is_sensitive():
     layers = allocator((1000, 30), (10, 1), (10, 1))
-    assert layers.speedup(layers.for_share(0.7)) > layers.speedup(np.full(3, 0.7)) / 1.04
+    assert layers.speedup(layers.for_share(0.7)) > layers.speedup(np.full(3, 0.7)) / 1.06
 
 
 @pytest.mark.parametrize("limit", [0.004, 0.02, 0.2])

@@ -25,6 +25,21 @@ _FEWEST_STEPS = 300
 _CHECKED_SHARE, _MOST_CHECKED = 16, 128  # the samples that tell whether recovery helped
 
 
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    """On a GPU, the quickest kernels add in an order that varies, so a seed would not repeat."""
+    overrides = torch.cuda.is_available() and not torch.are_deterministic_algorithms_enabled()
+    if overrides:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Error(StatusCode.OUT_OF_MEMORY, "recovery ran out of the GPU's memory") from None
+    finally:
+        if overrides:
+            torch.use_deterministic_algorithms(False)
+
+
 class Recovery:
     """Making one checks that every operator can be differentiated."""
 
@@ -46,11 +61,13 @@ class Recovery:
         )
         self._names = names
 
+    @_guarded()
     def rehearse(self, batch: Batch) -> None:
         """Run the graph once, so that operands that PyTorch refuses show before the long work."""
-        with _on_device(self._device), torch.no_grad():
+        with torch.no_grad():
             self._run(batch.feeds)
 
+    @_guarded()
     def __call__(
         self,
         weights: Weights,
@@ -61,18 +78,6 @@ class Recovery:
         report: Callable[[float], None],
     ) -> Weights:
         """Better weights with the same zeros, or the given ones if training found none."""
-        with _on_device(self._device):
-            return self._train(weights, samples, kinds, epochs, seed, report)
-
-    def _train(
-        self,
-        weights: Weights,
-        samples: Samples,
-        kinds: Mapping[str, Kind],
-        epochs: float | None,
-        seed: int,
-        report: Callable[[float], None],
-    ) -> Weights:
         constants = self._network.graph.constants
         teacher = {name: self._tensor(constants[name]) for name in self._names}
         start = {name: np.asarray(weights.get(name, constants[name])) for name in self._names}
@@ -110,7 +115,7 @@ class Recovery:
             (loss(batch) * batch.size).backward()
             optimizer.step()
         if not check() < before:
-            warnings.warn("recovery did not help, so the fitted weights are kept", stacklevel=2)
+            warnings.warn("recovery did not help, so the fitted weights are kept", stacklevel=1)
             return weights
         return {name: value.detach().cpu().numpy() + 0 for name, value in student().items()}
 
@@ -145,21 +150,6 @@ class Recovery:
 
     def _tensor(self, array: object) -> torch.Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self._device)
-
-
-@contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
-    """On a GPU, the quickest kernels add in an order that varies, so a seed would not repeat."""
-    overrides = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    if overrides:
-        torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise Error(StatusCode.OUT_OF_MEMORY, f"recovery ran out of memory on {device}") from None
-    finally:
-        if overrides:
-            torch.use_deterministic_algorithms(False)
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
