@@ -18,7 +18,7 @@ from ortlite.kernels.sparse.weights import StoredWeight, skips_absent
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import densify
 
-# Where the sliced kernel stops being faster than the dense one; see docs/devices.md.
+# Estimates, from their loads, of where the dense kernels overtake the sliced one.
 _DENSEST_PRODUCT, _DENSEST_CONVOLUTION = 0.2, 1 / 3
 # With more runs than this for each entry, slices would hold mostly padding.
 _MOST_RUNS = 2
