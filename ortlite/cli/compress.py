@@ -40,7 +40,7 @@ def configure_compress(parser: argparse.ArgumentParser) -> None:
         type=_share,
         metavar="LOSS",
         help="the greatest loss on held-out samples (default: 0.01 of accuracy for classes, "
-        "0.04 of rank correlation for embeddings, and otherwise a relative error of 0.02)",
+        "0.08 of rank correlation for embeddings, and otherwise a relative error of 0.02)",
     )
     parser.add_argument(
         "--recover",

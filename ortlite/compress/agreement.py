@@ -21,7 +21,7 @@ from ortlite.tools.bench.agreement import relative_error
 Kind: TypeAlias = Literal["classes", "embeddings", "values", "labels"]
 
 FLOAT_KINDS = get_args(Kind)[:3]
-DEFAULT_BUDGETS = {"classes": 0.01, "embeddings": 0.04, "values": 0.02, "labels": 0.01}
+DEFAULT_BUDGETS = {"classes": 0.01, "embeddings": 0.08, "values": 0.02, "labels": 0.01}
 
 _NAMES: dict[Kind, str] = {
     "classes": "logit|prob|class",

@@ -60,6 +60,8 @@ class Calibration:
             if sums.rows >= rows or held > _MOST_BYTES:
                 break
         self._forget_excess()
+        for model in self._models:
+            model.release(index)
         sums.flush()
         return sums
 

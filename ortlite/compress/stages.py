@@ -38,6 +38,7 @@ class Stages:
         self._goals = [[name for name in names if name] for names in goals]
         self._nodes = _partition(graph, self._goals)
         self._executors: dict[int, Executor] = {}
+        self._have_run: set[int] = set()  # since their memory was released
         self._kept: list[set[str]] = []
         later: set[str] = set()
         for nodes, names in zip(self._nodes[::-1], self._goals[::-1], strict=True):
@@ -67,11 +68,18 @@ class Stages:
         for index in range(state.done, stage + 1):
             if self._nodes[index]:
                 executor = self._executor(index)
+                self._have_run.add(index)
                 feeds = {name: values[name] for name in executor.input_types}
                 results = executor.run(None, feeds, None, None)
                 values = values | dict(zip(executor.output_names, results, strict=True))
             values = {name: values[name] for name in values if name in self._kept[index]}
         return State(max(state.done, stage + 1), values)
+
+    def release(self, stage: int) -> None:
+        """Give back the workspaces of the stages up to that one."""
+        for index in self._have_run.intersection(self._executors, range(stage + 1)):
+            self._executors[index].release_memory()
+            self._have_run.remove(index)
 
     def _executor(self, index: int) -> Executor:
         if index not in self._executors:
