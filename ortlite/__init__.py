@@ -38,6 +38,6 @@ if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name 
 
     def __getattr__(name: str) -> object:
         """`ortlite.ops` and the like need no import of their own, and cost nothing until used."""
-        if name not in ("backend", "compat", "ops", "tools"):
+        if name not in ("backend", "compat", "compress", "ops", "tools"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")

@@ -2,47 +2,31 @@
 
 import argparse
 import dataclasses
-from pathlib import Path
 
 from ortlite import tools
+from ortlite.cli import options
 from ortlite.cli.display import count, print_json, progress_bar
-from ortlite.cli.options import parse_shape
 from ortlite.framework.allocator import format_bytes
 
 
-def configure_densify(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="IN", help="the .onnx file to read")
-    parser.add_argument("output", type=Path, metavar="OUT", help="the .onnx file to write")
-    parser.add_argument(
-        "--external-data", action="store_true", help="put the tensors' data in OUT.data"
-    )
-
-
 def configure_sparsify(parser: argparse.ArgumentParser) -> None:
-    configure_densify(parser)
+    options.add_files(parser)
     parser.add_argument(
         "--prune",
         type=float,
         default=0.0,
         metavar="SHARE",
         help="first make this share (say 0.9) of each MatMul, Gemm and Conv weight zero, by "
-        "magnitude; the model then needs retraining to be accurate",
+        "magnitude; that loses accuracy, which ortlite compress keeps",
     )
     parser.add_argument(
         "--block",
-        type=parse_shape,
+        type=options.parse_shape,
         default=(1, 1),
         metavar="RxC",
         help="prune whole blocks of R rows and C columns, as the weight is stored",
     )
-    parser.add_argument(
-        "--exclude",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="PATTERN",
-        help="leave alone the weights whose name, or whose node's name, matches: '*pooler*'",
-    )
+    options.add_exclude(parser)
     parser.add_argument(
         "--narrow-indices",
         action="store_true",

@@ -107,7 +107,8 @@ def _next_command(arguments: argparse.Namespace, weights: list[WeightReport]) ->
         trials = (Path(f"{model.stem}-pruned{suffix}.onnx") for suffix in suffixes)
         trial = next(path for path in trials if not os.path.lexists(path))
         return (
-            "prune a copy, which shows the speed to be had but needs retraining to be accurate",
+            "prune it with `ortlite compress` and some sample inputs, which keeps its accuracy. "
+            "To see only the speed to be had",
             f"ortlite sparsify {_word(model)} {_word(trial)} --prune {_TRIAL_ZEROS}",
         )
     device = "" if arguments.device == "cpu" else f" --device {shlex.quote(arguments.device)}"

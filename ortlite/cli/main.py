@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import ortlite
-from ortlite.cli import bench, compress, convert, demo, inspect, run
+from ortlite.cli import bench, compress, convert, demo, inspect, options, run
 from ortlite.cli.display import note
 from ortlite.framework.status import Error
 
@@ -64,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("compress", compress.configure_compress, compress.compress),
         ("compare", compress.configure_compare, compress.compare),
         ("sparsify", convert.configure_sparsify, convert.sparsify),
-        ("densify", convert.configure_densify, convert.densify),
+        ("densify", options.add_files, convert.densify),
     ]:
         description = command.__doc__ or ""
         summary = description.partition("\n")[0]

@@ -1,5 +1,7 @@
 """Prune a model and keep its accuracy, with nothing but some unlabelled inputs."""
 
-from ortlite.compress.comparison import compare as compare
-from ortlite.compress.compression import compress as compress
-from ortlite.compress.report import Report as Report
+from ortlite.compress.comparison import compare
+from ortlite.compress.compression import compress
+from ortlite.compress.report import Report
+
+__all__ = ["Report", "compare", "compress"]

@@ -27,6 +27,8 @@ _NAMES: dict[Kind, str] = {
     "classes": "logit|prob|class",
     "embeddings": "embed|hidden|pool",
 }
+# Scores that lie close together need not mean doubt, so a changed top class is never free.
+_LEAST_PER_CHANGE = 0.25
 _MOST_EMBEDDINGS = 1000  # whose pairs are ranked
 
 
@@ -112,8 +114,10 @@ class Tally:
         if self._kind != "labels":
             figures["relative_error"] = loss
         if "loss" in seen:
-            loss = float(seen["loss"].mean())
-            error = float(seen["loss"].std() / math.sqrt(len(seen["loss"])))
+            losses = seen["loss"]
+            if "same_top_class" in seen:
+                losses = max(losses, _LEAST_PER_CHANGE * ~seen["same_top_class"], key=np.mean)
+            loss, error = float(losses.mean()), float(losses.std() / math.sqrt(len(losses)))
         if "old" in seen:
             figures["rank_correlation"] = _rank_correlation(seen["old"], seen["new"])
             loss = 1 - figures["rank_correlation"]

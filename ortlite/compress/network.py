@@ -20,7 +20,7 @@ from ortlite.graph.load import load_model
 from ortlite.optimizer.composites import spell_composites
 from ortlite.optimizer.dead_code import remove_dead_code
 from ortlite.optimizer.spelling import Speller, integers, respell
-from ortlite.tools.conversion import _without_excluded
+from ortlite.tools.conversion import without_excluded
 from ortlite.tools.stored import product_weights, stored_weights
 
 # New values for some of a network's constants.
@@ -52,7 +52,7 @@ def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
     graph = load_model(source).graph
     proto, _ = read_proto(source, detach=True)
     products, stored = product_weights(proto), stored_weights(proto)
-    allowed = _without_excluded(stored, products, exclude)
+    allowed = without_excluded(stored, products, exclude)
     changeable = {weight.name for weight in allowed if weight.graph is proto.graph}
     changeable -= graph.defaults.keys()
 

@@ -9,7 +9,8 @@ from onnx import ModelProto, numpy_helper
 
 from ortlite.compress.network import Network, Weights
 from ortlite.graph.file import Source
-from ortlite.tools.conversion import _dense, _smaller_if_sparse, _store
+from ortlite.kernels.sparse.entries import dense
+from ortlite.tools.conversion import smaller_if_sparse, store
 from ortlite.tools.model_file import allow_sparse_initializers, editing
 from ortlite.tools.stored import stored_weights
 
@@ -23,11 +24,11 @@ def model_with(source: Source, network: Network, weights: Weights) -> ModelProto
         for stored in stored_weights(model):
             if stored.graph is not model.graph or stored.name not in parts:
                 continue
-            value = np.array(_dense(stored.read(), stored.name), order="C")
+            value = np.array(dense(stored.read()), order="C")
             for name in parts[stored.name]:
                 value.reshape(-1)[network.views[name].positions()] = weights[name]
-            sparse = _smaller_if_sparse(value, narrow=False) if value.ndim > 1 else None
+            sparse = smaller_if_sparse(value, narrow=False) if value.ndim > 1 else None
             if sparse is not None:
                 allow_sparse_initializers(model)
-            _store(stored, value, numpy_helper.from_array(value) if sparse is None else sparse)
+            store(stored, value, numpy_helper.from_array(value) if sparse is None else sparse)
     return model

@@ -79,7 +79,7 @@ def sparsify(
     report("reading", 0)
     with editing(source) as model:
         products, shared = product_weights(model), otherwise_read(model)
-        weights = _without_excluded(stored_weights(model), products, exclude)
+        weights = without_excluded(stored_weights(model), products, exclude)
         ends = {info.name for graph in graphs(model) for info in graph.output}
         changes, pruned, spared = [], 0, []
         for index, weight in enumerate(weights):
@@ -96,20 +96,20 @@ def sparsify(
             # ONNX Runtime would return a sparse initializer that is an output as a sparse tensor.
             may_be_sparse = weight.graph is not None and weight.name not in ends
             new: Encoded | None
-            new = _smaller_if_sparse(value, narrow_indices) if may_be_sparse else None
+            new = smaller_if_sparse(value, narrow_indices) if may_be_sparse else None
             if new is None and value is not before and isinstance(value, np.ndarray):
                 new = numpy_helper.from_array(value)
             if new is not None:
                 if isinstance(new, SparseTensorProto):
                     allow_sparse_initializers(model)
-                changes.append(_store(weight, value, new))
+                changes.append(store(weight, value, new))
     for name in spared:
         message = (
             f"{name!r} is not pruned, since more than products read it, as in a tied embedding"
         )
         warnings.warn(message, stacklevel=2)
     if pruned or (prune and not spared):
-        done = f"pruned {pruned} weights; the model needs retraining to regain its accuracy"
+        done = f"pruned {pruned} weights; that loses accuracy, which `ortlite compress` keeps"
         missed = "nothing was pruned: no MatMul, Gemm or Conv has a floating-point weight to prune"
         warnings.warn(done if pruned else missed, stacklevel=2)
     if narrow_indices and any(change.sparse for change in changes):
@@ -144,7 +144,7 @@ def densify(
                 continue
             value = weight.read()
             changes.append(
-                _store(weight, value, numpy_helper.from_array(_dense(value, weight.name)))
+                store(weight, value, numpy_helper.from_array(_dense(value, weight.name)))
             )
     report("writing", 1)
     write_model(model, path, external_data=external_data)
@@ -161,7 +161,7 @@ def _check_pruning(prune: float, block: tuple[int, int]) -> None:
         raise invalid_argument("block says how to prune, so it needs prune too")
 
 
-def _without_excluded(
+def without_excluded(
     weights: list[StoredWeight], products: Mapping[str, set[str]], exclude: Iterable[str]
 ) -> list[StoredWeight]:
     excluded: set[StoredWeight] = set()
@@ -190,7 +190,7 @@ def _pruned(
     return prune_by_magnitude(_dense(value, name), sparsity, block)
 
 
-def _smaller_if_sparse(value: Array | SparseTensor, narrow: bool) -> SparseTensorProto | None:
+def smaller_if_sparse(value: Array | SparseTensor, narrow: bool) -> SparseTensorProto | None:
     index_type = _narrowest_index(value.size) if narrow else np.dtype(np.int64)
     if not isinstance(value, SparseTensor):
         # Shape inference cannot read sparse shapes, axes or pads.
@@ -226,7 +226,7 @@ def _dense(value: Array | SparseTensor, name: str) -> Array:
     return value
 
 
-def _store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> WeightChange:
+def store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> WeightChange:
     sparse = isinstance(new, SparseTensorProto)
     before = stored_bytes(weight.tensor)
     weight.replace(new)

@@ -10,7 +10,7 @@ import pytest
 from ortlite.compress.sources.images import image_feeds
 from ortlite.compress.sources.text import text_feeds
 from ortlite.graph.load import load_model
-from tests.support.compression import WORDS, classifier, correlated, encoder, normal
+from tests.support.compression import WORDS, classifier, clustered, encoder, normal
 from tests.support.models import assert_same, parse_model
 
 LINES = [
@@ -87,7 +87,7 @@ def test_text_as_windows_saves_it_and_for_a_fixed_length(tmp_path):
 def test_arrays_for_a_fixed_batch_with_json_and_a_plot(cli):
     pytest.importorskip("matplotlib")
     onnx.save(classifier(batch=3), "model.onnx")
-    np.savez("samples.npz", x=correlated(1, 301, 48))
+    np.savez("samples.npz", x=clustered(1, 301))
     line = "compress model.onnx out.onnx --data samples.npz --budget 0.03 --json --plot p.svg"
     result = cli(line).json
     assert (result["output"], result["samples"]) == ("out.onnx", 25)

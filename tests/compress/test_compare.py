@@ -14,9 +14,11 @@ OTHER = W + normal(3, 12, 7, scale=0.4)
 OLD, NEW = X.astype(float) @ W, X.astype(float) @ OTHER
 
 
-def report(output, last="Identity", second=OTHER, kind="float[n, 7]", **options):
+def report(output, last="Identity", second=OTHER, kind="float[n, 7]", scale=1, **options):
     text = f"g (float[n, 12] x) => ({kind} {output}) {{ p = MatMul(x, w) {output} = {last}(p) }}"
-    return compare(*(parse_model(text, {"w": w}) for w in (W, second)), [{"x": X}], **options)
+    return compare(
+        *(parse_model(text, {"w": w * scale}) for w in (W, second)), [{"x": X}], **options
+    )
 
 
 @pytest.mark.parametrize(("output", "last"), [("logits", "Identity"), ("y", "Softmax")])
@@ -26,7 +28,13 @@ def test_classes(output, last):
     assert agreement.kind == "classes"
     assert agreement.figures["same_top_class"] == np.mean(OLD.argmax(axis=1) == chosen) < 1
     lost = chances.max(axis=1) - chances[np.arange(90), chosen]
-    assert agreement.loss == pytest.approx(lost.mean(), rel=1e-4)
+    least = (1 - agreement.figures["same_top_class"]) / 4
+    assert agreement.loss == pytest.approx(max(lost.mean(), least), rel=1e-4)
+
+
+def test_changed_classes_count_though_the_scores_are_close():
+    (agreement,) = report("logits", scale=0.001).agreements
+    assert agreement.loss == pytest.approx(np.mean(OLD.argmax(axis=1) != NEW.argmax(axis=1)) / 4)
 
 
 def test_embeddings():

@@ -17,6 +17,12 @@ def correlated(seed, *shape, rank=6):
     return causes + normal(seed + 1, *shape, scale=0.01) + np.float32(0.5)
 
 
+def clustered(seed, count):
+    """Inputs of the classifier, most of which are far from a boundary between classes."""
+    centres = correlated(0, 6, 48) * 2
+    return centres[np.arange(count) % 6] + normal(seed, count, 48, scale=0.05)
+
+
 def classifier(output="logits", batch="n"):
     """From "x" [batch, 48] to ten scores."""
     weights = {

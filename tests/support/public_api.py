@@ -23,6 +23,7 @@ MODULES = {
     "ortlite.sparse": "Conversions that return a `Status`; see [tensors](tensors.md).",
     "ortlite.ops": "[Operators as functions](ops.md), and [convolution](convolution.md).",
     "ortlite.tools": "Rewriting model files, as [the command line](cli.md) does.",
+    "ortlite.compress": "Pruning that keeps accuracy; see [compressing](compress.md).",
     "ortlite.backend": "The standard `onnx.backend` interface; see [operators](operators.md).",
     "ortlite.compat": "ONNX Runtime's names, with its meanings; see [switching](switching.md).",
 }

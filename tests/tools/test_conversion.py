@@ -164,7 +164,7 @@ def test_pruning_takes_the_weights_of_products_only(out):
     names = ["table", "transposed", "bias", "passed", "spared", "kept[0]"]
     weights = dict.fromkeys(names, FULL) | {"filter": FULL.reshape(8, 30, 2, 2)}
     model = make_model(nodes, ["x"], weights=weights, functions=[function])
-    with pytest.warns(UserWarning, match="pruned 3 weights.*retraining"):
+    with pytest.warns(UserWarning, match="pruned 3 weights.*ortlite compress"):
         sparsify(model, out, prune=0.9, exclude=["/head/*", "kept[0]"])
     densify(out, out)
     pruned = {name: prune(weights[name], 0.9) for name in ("transposed", "passed", "filter")}

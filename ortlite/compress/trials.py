@@ -1,0 +1,92 @@
+"""The settings that were tried, and whether each stayed within the budget."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ortlite.compress.agreement import DEFAULT_BUDGETS, Agreement
+from ortlite.compress.judge import Judge, open_session, weight_bytes
+from ortlite.compress.network import Network, Weights
+from ortlite.compress.report import Report, Trial
+from ortlite.compress.storing import model_with
+from ortlite.framework.status import invalid_argument
+from ortlite.graph.file import Source
+from ortlite.runtime.session import InferenceSession
+
+Metric: TypeAlias = Callable[[InferenceSession], float]
+
+
+class Budget:
+    def __init__(self, limit: float | None, metric: Metric | None, original: InferenceSession):
+        self._limit, self._metric = limit, metric
+        self._score = float(metric(original)) if metric else 0.0
+        if not math.isfinite(self._score):
+            raise invalid_argument(f"the metric gives {self._score} for the original model")
+
+    def worst(
+        self, session: InferenceSession, agreements: Sequence[Agreement]
+    ) -> tuple[float, float, float]:
+        """The share of the budget that is used, the loss, and the budget.
+
+        A loss counts with its standard error, so that few samples lead to a cautious choice.
+        """
+        if self._metric and self._limit:
+            loss = self._score - float(self._metric(session))
+            loss = math.inf if math.isnan(loss) else loss
+            return loss / self._limit, loss, self._limit
+        limits = [self._limit or DEFAULT_BUDGETS[each.kind] for each in agreements]
+        return max(
+            ((each.loss + each.loss_error) / limit, each.loss, limit)
+            for each, limit in zip(agreements, limits, strict=True)
+        )
+
+
+class Trials:
+    """Judges each try as the model that would be written, and keeps the latest that will do."""
+
+    def __init__(
+        self, source: Source, network: Network, judge: Judge, budget: Budget, samples: int
+    ) -> None:
+        self._source, self._network, self._judge, self._budget = source, network, judge, budget
+        self._size = weight_bytes(source)
+        self._report = Report(samples, [], (1.0, 1.0), (self._size, self._size))
+        self._trials: list[Trial] = []
+        self.kept: Weights | None = None
+
+    def add(self, weights: Weights, progress: Callable[[float], None], *, keep: bool) -> float:
+        """The share of the budget that these weights use."""
+        model = model_with(self._source, self._network, weights)
+        session, size = open_session(model), weight_bytes(model)
+        del model
+        agreements = self._judge.agreements(session, progress)
+        used, loss, budget = self._budget.worst(session, agreements)
+        layers = {each.name: weights.get(each.name, each.weight) for each in self._network.layers}
+        shares = {name: float(np.mean(weight == 0)) for name, weight in layers.items()}
+        zeros = float(np.average([*shares.values()], weights=[x.size for x in layers.values()]))
+        stored = {self._network.views[name].stored: share for name, share in shares.items()}
+        report = dataclasses.replace(
+            self._report,
+            agreements=agreements,
+            seconds=self._judge.seconds(session),
+            weight_bytes=(self._size, size),
+            zeros=zeros,
+            layers=stored,
+        )
+        self._trials.append(Trial(zeros, loss, budget, used <= 1, report.speedup))
+        if keep or used <= 1:
+            self.kept = weights
+        if self.kept is weights or self.kept is None:
+            self._report = report
+        return used
+
+    def report(self) -> Report:
+        """Of the weights that were kept, or else of the mildest try."""
+        written, left = self.kept is not None, self._network.left
+        return dataclasses.replace(
+            self._report, written=written, left_alone=left, trials=self._trials
+        )
