@@ -8,6 +8,8 @@ import pytest
 # Before any test imports onnxruntime or a hub client; child processes inherit them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
+# The workers fill the cores already, and PyTorch's threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from benchmarks import cache, models
 from tests.support.guards import guard_pages, target  # noqa: F401 (fixtures)

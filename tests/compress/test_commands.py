@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
+from ortlite import Error
+from ortlite.compress.sources.arrays import array_feeds
 from ortlite.compress.sources.images import image_feeds
 from ortlite.compress.sources.text import text_feeds
 from ortlite.graph.load import load_model
@@ -93,6 +95,14 @@ def test_arrays_for_a_fixed_batch_with_json_and_a_plot(cli):
     assert (result["output"], result["samples"]) == ("out.onnx", 25)
     assert result["agreements"][0]["loss"] <= 0.03
     assert f"{result['zeros']:.0%} zeros" in Path("p.svg").read_text()
+
+
+def test_a_nan_is_named_by_its_place_in_the_file(tmp_path):
+    x = normal(1, 100, 64)
+    x[70, 3] = np.nan
+    np.save(tmp_path / "samples.npy", x)
+    with pytest.raises(Error, match=r"x\[70\] holds NaN"):
+        next(array_feeds(tmp_path / "samples.npy", load_model(classifier()).graph, 0))
 
 
 def test_the_command_fails_if_it_writes_nothing(cli):

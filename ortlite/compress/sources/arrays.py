@@ -22,6 +22,8 @@ def array_feeds(path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(counts.values())) > 1:
         raise invalid_argument(f"{path}: the arrays differ in their number of samples: {counts}")
+    for name, array in arrays.items():
+        _check_finite(path, name, array)
     # An array with one axis more than its input holds whole feeds, which need no batch axis.
     ranks = {name: len(x.shape) for name, x in inputs.items() if x.shape is not None}
     whole = {name for name in ranks if arrays[name].ndim == ranks[name] + 1}
@@ -30,3 +32,10 @@ def array_feeds(path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
     for start in range(0, len(order) - size + 1, size):
         rows = order[start : start + size]
         yield {name: x[rows[0], ...] if name in whole else x[rows] for name, x in arrays.items()}
+
+
+def _check_finite(path: Path, name: str, array: np.ndarray) -> None:
+    """Before the shuffle, so that the index is the file's. An additive mask holds -inf."""
+    if array.dtype.kind == "f" and array.size and not array.max() < np.inf:
+        index = next(index for index, sample in enumerate(array) if not sample.max() < np.inf)
+        raise invalid_argument(f"{path}: {name}[{index}] holds NaN or infinity")
