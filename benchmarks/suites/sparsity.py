@@ -9,7 +9,7 @@ import numpy as np
 import ortlite
 from benchmarks.figures import Figure
 from benchmarks.synthetic import product, product_feeds
-from ortlite.kernels.cpu import packing
+from ortlite.kernels.cpu.products import packing
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.timing import time_functions
 

@@ -9,7 +9,7 @@ import numpy as np
 from ortlite.compress.cost import product_cost
 from ortlite.compress.sensitivity import Profile
 from ortlite.framework.arrays import Array
-from ortlite.kernels.cpu.packing import BREAK_EVEN_DENSITY
+from ortlite.kernels.cpu.products.packing import BREAK_EVEN_DENSITY
 
 MOST_ZEROS = 0.99
 _FEWEST_ZEROS = 1 - BREAK_EVEN_DENSITY + 0.01

@@ -13,7 +13,7 @@ from ortlite.compress.stages import copied
 from ortlite.framework.arrays import Array
 from ortlite.graph.inference import infer_types
 from ortlite.graph.ir import Graph, Node, ValueType
-from ortlite.kernels.cpu.packing import BREAK_EVEN_DENSITY
+from ortlite.kernels.cpu.products.packing import BREAK_EVEN_DENSITY
 
 # A sparse product's time, as a share of the dense one's: a fixed part, and one for the density.
 _MANY_ROWS_COST, _ONE_ROW_COST = (0.05, 1.32), (0.27, 2.3)

@@ -17,9 +17,9 @@ from ortlite.graph.file import Source, read_proto
 from ortlite.graph.inference import infer_types
 from ortlite.graph.ir import Graph, Node
 from ortlite.graph.load import load_model
-from ortlite.optimizer.composites import spell_composites
-from ortlite.optimizer.dead_code import remove_dead_code
-from ortlite.optimizer.spelling import Speller, integers, respell
+from ortlite.optimizer.expand.composites import spell_composites
+from ortlite.optimizer.expand.spelling import Speller, integers, respell
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.tools.conversion import without_excluded
 from ortlite.tools.stored import product_weights, stored_weights
 

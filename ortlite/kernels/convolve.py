@@ -16,14 +16,14 @@ from ortlite.kernels.convolution_problem import (
     ConvolutionProblem,
     LoopCounts,
 )
-from ortlite.kernels.cpu.non_finite import Zeros
 from ortlite.kernels.cpu.operation import Operation
+from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.single import run_single
 from ortlite.kernels.cpu.spatial.convolution import Convolution, suits_patches
 from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases_of
-from ortlite.kernels.cpu.views import UnbindableError
 from ortlite.kernels.numpy.convolution import backward_data, backward_weights, forward
 from ortlite.kernels.sparse.weights import is_finite
+from ortlite.plan.views import UnbindableError
 from ortlite.sparse.host import transposed
 
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from ortlite.graph.ir import Graph
-from ortlite.optimizer.batch_normalization import expand_batch_normalization
-from ortlite.optimizer.cleanup import clean_up
-from ortlite.optimizer.composites import spell_composites
-from ortlite.optimizer.convolution_scales import fold_convolution_scales
-from ortlite.optimizer.dead_code import remove_dead_code
-from ortlite.optimizer.densify import densify_constants
-from ortlite.optimizer.fuse_attention import fuse_attention
-from ortlite.optimizer.fuse_elementwise import fuse_elementwise
-from ortlite.optimizer.fuse_integer_inputs import fuse_integer_inputs
-from ortlite.optimizer.fuse_products import fuse_products
-from ortlite.optimizer.fuse_windows import fuse_windows
+from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
+from ortlite.optimizer.expand.composites import spell_composites
+from ortlite.optimizer.expand.quantization import lower_quantization
+from ortlite.optimizer.expand.relay import lower_relay
+from ortlite.optimizer.fuse.attention import fuse_attention
+from ortlite.optimizer.fuse.elementwise import fuse_elementwise
+from ortlite.optimizer.fuse.integer_inputs import fuse_integer_inputs
+from ortlite.optimizer.fuse.products import fuse_products
+from ortlite.optimizer.fuse.windows import fuse_windows
 from ortlite.optimizer.placement import place_on_device
-from ortlite.optimizer.plain_weights import make_weights_plain
-from ortlite.optimizer.product_scales import move_product_scales
-from ortlite.optimizer.quantization import lower_quantization
-from ortlite.optimizer.relay import lower_relay
 from ortlite.optimizer.settings import Settings
-from ortlite.optimizer.sparse_rows import store_weights_by_rows
-from ortlite.optimizer.window_padding import fold_window_padding
+from ortlite.optimizer.simplify.cleanup import clean_up
+from ortlite.optimizer.simplify.convolution_scales import fold_convolution_scales
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.densify import densify_constants
+from ortlite.optimizer.simplify.plain_weights import make_weights_plain
+from ortlite.optimizer.simplify.product_scales import move_product_scales
+from ortlite.optimizer.simplify.sparse_rows import store_weights_by_rows
+from ortlite.optimizer.simplify.window_padding import fold_window_padding
 
 
 def optimize(graph: Graph, settings: Settings) -> None:

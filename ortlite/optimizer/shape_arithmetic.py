@@ -9,7 +9,7 @@ import numpy as np
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import FusedNode
 from ortlite.kernels.registry import find_kernel
-from ortlite.optimizer.fold_constants import is_random
+from ortlite.optimizer.simplify.fold_constants import is_random
 
 SHAPE_READERS = ("Shape", "Size")
 

@@ -16,17 +16,17 @@ from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.ir import Graph
 from ortlite.kernels.sparse.weights import as_weight
 from ortlite.optimizer.settings import Settings
-from ortlite.runtime.device_steps import device_inputs
 from ortlite.runtime.feeds import Input, feed_reader
 from ortlite.runtime.options import RunOptions
 from ortlite.runtime.planner import plan
 from ortlite.runtime.process import return_freed_memory
 from ortlite.runtime.profiler import Profiler
-from ortlite.runtime.program import read_only
 from ortlite.runtime.results import placed, result
 from ortlite.runtime.scalars import add_axes, extra_axes
 from ortlite.runtime.signature import output_type
-from ortlite.runtime.step import RunContext, Values
+from ortlite.runtime.steps.device_steps import device_inputs
+from ortlite.runtime.steps.step import RunContext, Values
+from ortlite.sparse.host import read_only
 
 _PLAIN_RUN = RunContext()
 _MAX_NAMES_SHOWN = 12

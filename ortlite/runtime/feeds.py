@@ -14,9 +14,8 @@ from ortlite.framework.sparse_tensor import SparseTensor, is_scipy_sparse
 from ortlite.framework.status import Error, invalid_argument
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import ValueType
-from ortlite.runtime.program import read_only
 from ortlite.sparse.everyday import to_device
-from ortlite.sparse.host import densify
+from ortlite.sparse.host import densify, read_only
 
 # Checks one feed and returns its value for the run. Arrays come back as read-only views.
 FeedReader = Callable[[Any], Any]

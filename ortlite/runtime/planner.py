@@ -6,16 +6,16 @@ import functools
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.workspace import Workspaces
+from ortlite.lowering.cpu.phases import phases
 from ortlite.optimizer.pipeline import optimize
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
-from ortlite.runtime.control_flow import control_flow_step
-from ortlite.runtime.device_steps import DeviceSteps
-from ortlite.runtime.numpy_step import NumpyStep
-from ortlite.runtime.phases import phases
-from ortlite.runtime.program import Program
-from ortlite.runtime.region import Region
-from ortlite.runtime.step import Step
+from ortlite.runtime.steps.control_flow import control_flow_step
+from ortlite.runtime.steps.device_steps import DeviceSteps
+from ortlite.runtime.steps.numpy_step import NumpyStep
+from ortlite.runtime.steps.program import Program
+from ortlite.runtime.steps.region import Region
+from ortlite.runtime.steps.step import Step
 
 
 def plan(graph: Graph, settings: Settings) -> Program:

@@ -17,7 +17,7 @@ from ortlite.framework.tensor import Tensor
 from ortlite.graph.facts import Facts
 from ortlite.graph.inference import infer_node
 from ortlite.graph.ir import Graph, Node
-from ortlite.runtime.step import Values
+from ortlite.runtime.steps.step import Values
 
 # By output, the scalar inputs that give it another axis, and where.
 ExtraAxes: TypeAlias = dict[str, dict[str, int]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -156,3 +157,13 @@ def _block_entries(tensor: SparseTensor) -> tuple[Array, Array]:
     positions = corners[owners] + rows * tensor.shape[1] + columns
     positions, order = sort_positions(positions)
     return positions, blocks[owners, rows, columns][order]
+
+
+def read_only(value: Any) -> Any:
+    """A view of a host value that cannot be written through, nor can any view of that view."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.setflags(False)  # by position: the keyword costs more than the view
+    elif isinstance(value, SparseTensor) and value.device.is_host:
+        return with_values(value, read_only(value.values.numpy()))
+    return value

@@ -12,7 +12,7 @@ from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.ir import Constant, Graph
 from ortlite.graph.load import load_model
 from ortlite.kernels.dispatch import prepare
-from ortlite.optimizer.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.runtime.explain import ExplainRow
 from ortlite.sparse.host import count_nonzeros
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import ortlite
-from ortlite.runtime import region_binding
+from ortlite.lowering.cpu import region_binding
 from tests.support.models import (
     assert_same,
     make_graph,

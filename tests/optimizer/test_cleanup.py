@@ -3,7 +3,7 @@ import pytest
 
 import ortlite
 from ortlite.graph.load import load_model
-from ortlite.optimizer.cleanup import clean_up
+from ortlite.optimizer.simplify.cleanup import clean_up
 from ortlite.sparse.host import densify
 from tests.support.models import assert_same, parse_model, sparse_initializer, sparse_proto
 

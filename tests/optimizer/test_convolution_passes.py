@@ -3,10 +3,10 @@ import pytest
 
 import ortlite
 from ortlite.graph.load import load_model
-from ortlite.optimizer.batch_normalization import expand_batch_normalization
-from ortlite.optimizer.convolution_scales import fold_convolution_scales
-from ortlite.optimizer.dead_code import remove_dead_code
-from ortlite.optimizer.window_padding import fold_window_padding
+from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
+from ortlite.optimizer.simplify.convolution_scales import fold_convolution_scales
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.window_padding import fold_window_padding
 from tests.support.models import assert_same, make_model, node, prune, run_ort, sparse_initializer
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 import ortlite
 from ortlite.allocators import get_allocator
 from ortlite.codegen.team import Team
-from ortlite.runtime import batch_pieces, region_binding
+from ortlite.lowering.cpu import batch_pieces, region_binding
 from tests.support.models import assert_same, make_model, node, parse_model, run_ort
 from tests.support.twins import any_shape, check_twin, whole_numbers
 

@@ -4,7 +4,7 @@ import scipy.sparse
 
 import ortlite
 from ortlite.codegen.team import Team
-from ortlite.runtime import region_binding
+from ortlite.lowering.cpu import region_binding
 from tests.support.memory import traced_memory
 from tests.support.models import parse_model
 from tests.support.twins import check_twin, kernels, whole_numbers

@@ -12,10 +12,10 @@ from ortlite.codegen.script import FAULT
 from ortlite.codegen.target import TARGETS, use_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.arrays import address_of
-from ortlite.kernels.cpu import packing
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.views import UnbindableError
+from ortlite.kernels.cpu.products import packing
 from ortlite.kernels.cpu.workspace import Workspaces
+from ortlite.plan.views import UnbindableError
 
 _NO_ACCESS = 0
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from ortlite.graph.ir import Node
 from ortlite.kernels import registry
-from ortlite.kernels.cpu import expression, rearranging
+from ortlite.kernels.cpu.elementwise import expression
 from ortlite.kernels.device.operators import find_operator
 from ortlite.kernels.reference import REFERENCE_OPERATORS
-from ortlite.optimizer import composites
+from ortlite.lowering.cpu import rearranging
+from ortlite.optimizer.expand import composites
 from tests.support import backend_cases
 from tests.support.operator_cases import operator_versions
 

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 import ortlite
-from ortlite.runtime.region import Region
+from ortlite.runtime.steps.region import Region
 from tests.support.models import assert_same
 
 

@@ -14,7 +14,7 @@ from ortlite.compress.recovery.operators import OPERATORS
 from ortlite.framework.status import not_implemented
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
-from ortlite.optimizer.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
 
 _PRODUCTS = ("MatMul", "Conv")
 

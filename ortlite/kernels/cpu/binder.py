@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ortlite.codegen.script import ABSOLUTE, FIRST_FREE_SLOT, SCRATCH, Home, Script, Stage
-from ortlite.codegen.target import current_target
+from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.rounding import divide_up
-from ortlite.kernels.cpu.buffers import Buffer, place_buffers
-from ortlite.kernels.cpu.copying import copy_stage
+from ortlite.kernels.cpu.layout.copying import copy_stage
 from ortlite.kernels.cpu.tiling import LINE, PANEL, Tile, Tiling
-from ortlite.kernels.cpu.views import ITEM, UnbindableError, View, reshaped_together
+from ortlite.plan.buffers import Buffer, place_buffers
+from ortlite.plan.views import FLOAT32, UnbindableError, View, reshaped_together
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Binder:
     def given(self, model: View) -> View:
         """The same for memory that is laid out like `model`."""
         self._input_slots.append(slot := self.new_slot())
-        return View(slot, 0, model.shape, model.strides)
+        return model._replace(slot=slot, offset=0)
 
     def constant(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         array = array if array.flags.aligned else array.copy()
@@ -79,7 +80,11 @@ class Binder:
         self._made_bytes += inner.nbytes
 
     def allocate(
-        self, shape: Shape, order: Sequence[int] | None = None, lane_axes: int = 0
+        self,
+        shape: Shape,
+        order: Sequence[int] | None = None,
+        lane_axes: int = 0,
+        dtype: np.dtype[Any] = FLOAT32,
     ) -> View:
         """A buffer with its axes in `order`, outermost first, that lives while stages use it.
 
@@ -91,8 +96,8 @@ class Binder:
                 padded_lanes, size = size, pitch(size)
             strides[axis] = size
             size *= shape[axis]
-        self.buffers[slot] = Buffer(ITEM * size, padded_lanes)
-        return View(slot, 0, shape, tuple(strides))
+        self.buffers[slot] = Buffer(dtype.itemsize * size, padded_lanes)
+        return View(slot, 0, shape, tuple(strides), dtype)
 
     def allocate_like(self, model: View, shape: Shape | None = None) -> View:
         """A buffer with the order and padding of `model`, and by default its shape."""
@@ -130,8 +135,9 @@ class Binder:
 
         Nothing else may lie between the first and the last element of `result`.
         """
-        steps = [(n, a, b) for n, a, b in zip(*source[2:], result.strides, strict=True) if n > 1]
-        extent = ITEM * max([n * step for n, _, step in steps], default=1)
+        axes = zip(source.shape, source.strides, result.strides, strict=True)
+        steps = [(n, a, b) for n, a, b in axes if n > 1]
+        extent = source.dtype.itemsize * max([n * step for n, _, step in steps], default=1)
         whole = source.offset == 0 and self._is_whole(source, extent)
         if whole and all(a == b for _, a, b in steps):
             self._moves[source.slot] = Home(result.slot, result.offset)
@@ -174,7 +180,9 @@ class Binder:
         if self._moves:
             owners = {slot: self._owner(slot) for slot in self._moves}
             stages = [stage.with_slots(owners) for stage in stages]
-        placed, workspace_bytes = place_buffers(self.buffers, stages)
+        placed, workspace_bytes = place_buffers(
+            self.buffers, [stage.slots for stage in stages], CACHE_LINE
+        )
         offsets = np.zeros(self.slot_count, np.int64)
         offsets[list(placed)] = list(placed.values())
         homes = {slot: Home(ABSOLUTE, address) for address, slot in self._address_slots.items()}
@@ -198,7 +206,7 @@ class Binder:
 
     def _detached(self, view: View) -> View:
         """`view` as a whole buffer outside the workspace, which the caller will own."""
-        if not self._is_whole(view, ITEM * view.size) or not view.is_contiguous():
+        if not self._is_whole(view, view.nbytes) or not view.is_contiguous():
             source, view = view, self.allocate(view.shape)
             self.copy(source, view)
         del self.buffers[view.slot]
@@ -213,4 +221,4 @@ def pitch(lanes: int) -> int:
 def _view_of(array: Array, dtype: npt.DTypeLike, slot: int) -> View:
     if type(array) is not np.ndarray or array.dtype != dtype or array.size == 0:
         raise UnbindableError
-    return View(slot, 0, array.shape, tuple([stride // ITEM for stride in array.strides]))
+    return View.of(array, slot)

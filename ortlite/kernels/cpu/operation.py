@@ -12,8 +12,8 @@ import numpy.typing as npt
 
 from ortlite.graph.ir import Constant, Node
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.packing import PackedWeight
-from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.kernels.cpu.products.packing import PackedWeight
+from ortlite.plan.views import UnbindableError, View
 
 # One for each input, counted from the end. None: the input is needed whole.
 InputAxes: TypeAlias = Sequence[int | None]

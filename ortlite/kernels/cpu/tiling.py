@@ -8,8 +8,9 @@ from ortlite.codegen.script import SCRATCH, Argument, Linear, piece
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up, round_up
-from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.plan.views import View
 
+ITEM = 4  # bytes in a float32, the type of all scratch
 LINE = CACHE_LINE // ITEM  # floats
 PANEL = 64  # lanes in a row of scratch
 _TASK_ELEMENTS = 16384  # enough to hide the cost of claiming a task
@@ -64,9 +65,10 @@ class Tiling:
     def tile(self, view: View, *, all_rows: bool = False, all_lanes: bool = False) -> Tile:
         """The task's part of `view`: its tile, or the whole column or row of tiles through it."""
         *outer, row_stride, lane_stride = view.strides
-        down = 0 if all_rows else ITEM * row_stride * self.height
-        across = 0 if all_lanes else ITEM * lane_stride * self.width
-        strides = [ITEM * stride for stride in outer]
+        item = view.dtype.itemsize
+        down = 0 if all_rows else item * row_stride * self.height
+        across = 0 if all_lanes else item * lane_stride * self.width
+        strides = [item * stride for stride in outer]
         strides += self._in_grid_order(down, across)
         return Tile(Linear(view.offset, strides, view.slot), row_stride, lane_stride)
 

@@ -18,11 +18,9 @@ from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.rounding import round_up
 from ortlite.kernels.cpu.binder import Binding
-from ortlite.kernels.cpu.views import UnbindableError
+from ortlite.plan.views import UnbindableError
 
 TimedParts: TypeAlias = Sequence[tuple[range, Callable[[int, int], None]]]
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 class _Workspace:
@@ -66,7 +64,7 @@ class Workspaces:
             workspace.slots[slot] = address_of(array)
         outputs = []
         for view in binding.outputs:
-            outputs.append(array := aligned_empty(view.shape, _FLOAT32))
+            outputs.append(array := aligned_empty(view.shape, view.dtype))
             workspace.slots[view.slot] = address_of(array)
 
         team = current_team()

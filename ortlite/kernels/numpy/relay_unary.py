@@ -40,7 +40,7 @@ def _fast(name: str, exact: Elementwise) -> Elementwise:
         if x.dtype != np.float32:
             return exact(x)
         from ortlite.codegen.jit import ExecutionForbiddenError
-        from ortlite.kernels.cpu.approximations import approximate
+        from ortlite.kernels.cpu.elementwise.approximations import approximate
 
         try:
             return approximate(name, x)

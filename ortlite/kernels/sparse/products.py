@@ -118,7 +118,7 @@ def _skipping_product(a: SparseTensor, transpose: bool, b: Array) -> tuple[Array
     """`op(a) @ b` over the entries alone, and whether it may hold inf or NaN."""
     if b.dtype == np.float32 and (not transpose or b.shape[1] >= _WORTH_TRANSPOSING):
         from ortlite.codegen.jit import ExecutionForbiddenError
-        from ortlite.kernels.cpu.csr import csr_times_dense
+        from ortlite.kernels.cpu.products.csr import csr_times_dense
 
         with contextlib.suppress(ExecutionForbiddenError):
             return csr_times_dense(_widened_csr(transposed(a) if transpose else a), b)

@@ -6,7 +6,7 @@ from ortlite import SparseTensor
 from ortlite.codegen.team import Team
 from ortlite.framework.sparse_tensor import from_parts
 from ortlite.framework.tensor import wrap
-from ortlite.kernels.cpu import csr
+from ortlite.kernels.cpu.products import csr
 from tests.support.devices import small_integers
 from tests.support.guards import guarded, target  # noqa: F401
 from tests.support.models import assert_same

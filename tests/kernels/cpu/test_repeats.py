@@ -3,9 +3,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ortlite.kernels.cpu.attention import Attention
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.matmul import WeightProduct
+from ortlite.kernels.cpu.products.attention import Attention
+from ortlite.kernels.cpu.products.matmul import WeightProduct
 from tests.support.models import make_model, node, parse_model
 from tests.support.twins import any_shape, check_twin, whole_numbers
 

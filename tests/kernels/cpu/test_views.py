@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ortlite.kernels.cpu.views import View
+from ortlite.plan.views import View
 from tests.support.models import make_model, node
 from tests.support.twins import any_shape, check_twin, kernels
 

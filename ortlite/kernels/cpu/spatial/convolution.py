@@ -14,12 +14,12 @@ from ortlite.framework.arrays import Shape
 from ortlite.graph.ir import Constant
 from ortlite.kernels.convolution_problem import LoopCounts
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.matmul import multiply_along
-from ortlite.kernels.cpu.multiply import Product
-from ortlite.kernels.cpu.non_finite import Zeros, give_up_unless_finite
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.operation import InputAxes
-from ortlite.kernels.cpu.packing import PackedWeight, suits_blocks
+from ortlite.kernels.cpu.products.matmul import multiply_along
+from ortlite.kernels.cpu.products.multiply import Product
+from ortlite.kernels.cpu.products.non_finite import Zeros, give_up_unless_finite
+from ortlite.kernels.cpu.products.packing import PackedWeight, suits_blocks
 from ortlite.kernels.cpu.spatial.operation import (
     AddStages,
     SpatialOperation,
@@ -32,9 +32,9 @@ from ortlite.kernels.cpu.spatial.planes import MAX_RANK, MAX_TAPS, Reach
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import View
 from ortlite.kernels.sparse.weights import is_finite
 from ortlite.kernels.windows import Axis
+from ortlite.plan.views import View
 from ortlite.sparse.host import count_nonzeros, reshaped
 
 # The loop counts for the shapes of an input and a weight.

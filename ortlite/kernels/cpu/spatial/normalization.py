@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Elementwise
-from ortlite.kernels.cpu.expression import translate
+from ortlite.kernels.cpu.elementwise.expression import translate
+from ortlite.kernels.cpu.elementwise.operation import Elementwise
 from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.spatial.operation import batch_axis
-from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.plan.views import UnbindableError, View
 
 
 class InstanceNormalization(Operation):

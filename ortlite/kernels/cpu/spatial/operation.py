@@ -14,10 +14,10 @@ from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Shape
 from ortlite.framework.status import Error
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.multiply import Product
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.operation import InputAxes
-from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.kernels.cpu.products.multiply import Product
+from ortlite.plan.views import UnbindableError, View
 
 # Adds the stages from x, through an epilogue, to the result: each (batch, channels, positions).
 AddStages: TypeAlias = Callable[[Binder, View, Epilogue, View], None]

@@ -7,21 +7,21 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.script import Linear, Stage
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.multiply import (
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
+from ortlite.kernels.cpu.products.multiply import (
     Filler,
     add_product,
     packed_factor,
     product_tiling,
     strided_factor,
 )
-from ortlite.kernels.cpu.non_finite import Witness, Zeros
-from ortlite.kernels.cpu.packing import PackedWeight, pack
+from ortlite.kernels.cpu.products.non_finite import Witness, Zeros
+from ortlite.kernels.cpu.products.packing import PackedWeight, pack
+from ortlite.kernels.cpu.products.tiles import widths
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
-from ortlite.kernels.cpu.tiles import widths
 from ortlite.kernels.cpu.tiling import PANEL, Tiling
-from ortlite.kernels.cpu.views import View
+from ortlite.plan.views import View
 
 _SPLIT_ELEMENTS = 16384  # in one task
 _LARGEST_CHUNK = 192

@@ -19,8 +19,8 @@ import numpy as np
 from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.tiling import PANEL
-from ortlite.kernels.cpu.views import UnbindableError, contiguous_strides
 from ortlite.kernels.windows import Axis
+from ortlite.plan.views import UnbindableError, contiguous_strides
 
 MAX_RANK = 3
 MAX_TAPS = 1 << 14

@@ -10,8 +10,8 @@ import numpy as np
 
 from ortlite.framework.arrays import Shape
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Elementwise, Epilogue
-from ortlite.kernels.cpu.expression import Expression, Term
+from ortlite.kernels.cpu.elementwise.expression import Expression, Term
+from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.spatial.operation import (
     AddStages,
@@ -20,7 +20,6 @@ from ortlite.kernels.cpu.spatial.operation import (
     unbindable_on_error,
 )
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
-from ortlite.kernels.cpu.views import UnbindableError, View
 from ortlite.kernels.windows import (
     UNCOUNTED_OVERHANG_OPSET,
     Axis,
@@ -28,6 +27,7 @@ from ortlite.kernels.windows import (
     pooling_axes,
     window_sizes,
 )
+from ortlite.plan.views import UnbindableError, View
 
 
 class Pooling(SpatialOperation):

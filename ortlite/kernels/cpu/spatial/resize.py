@@ -12,10 +12,10 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.script import Call, Stage
 from ortlite.framework.arrays import Array, Shape
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import UnbindableError, View
+from ortlite.plan.views import UnbindableError, View
 
 _TOGETHER = 4  # channels that share the loads of the positions
 _TASK_ELEMENTS = 8192

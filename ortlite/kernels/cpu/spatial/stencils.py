@@ -15,7 +15,8 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.script import SCRATCH, Argument, Call, Linear, Stage
 from ortlite.codegen.target import Target, current_target
 from ortlite.kernels.cpu.binder import Binder, pitch
-from ortlite.kernels.cpu.elementwise import Epilogue
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
+from ortlite.kernels.cpu.elementwise.totals import LongSum, Total, in_runs
 from ortlite.kernels.cpu.spatial.planes import Reach
 from ortlite.kernels.cpu.spatial.strips import (
     STENCILS,
@@ -25,10 +26,9 @@ from ortlite.kernels.cpu.spatial.strips import (
     suits_strips,
 )
 from ortlite.kernels.cpu.spatial.taps import Taps, planes_for, split_call, tap_arguments
-from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
-from ortlite.kernels.cpu.totals import LongSum, Total, in_runs
-from ortlite.kernels.cpu.views import ITEM, View
+from ortlite.kernels.cpu.tiling import ITEM, Tile, Tiling, even_piece
 from ortlite.kernels.windows import Axis
+from ortlite.plan.views import View
 
 _TOGETHER = 4  # channels in the register tile, which share each tap's masks
 _LONG_SUM = 256  # taps, beyond which a float32 sum may be off by more than 1e-5

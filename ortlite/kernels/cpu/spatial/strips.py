@@ -16,7 +16,7 @@ from ortlite.codegen.script import Argument, Call
 from ortlite.codegen.target import current_target
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.framework.arrays import Shape
-from ortlite.kernels.cpu.formulas import REDUCTIONS, Reduction
+from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS, Reduction
 from ortlite.kernels.cpu.spatial.taps import has_masked_loads
 from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
 from ortlite.kernels.windows import Axis

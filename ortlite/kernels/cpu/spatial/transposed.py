@@ -21,18 +21,18 @@ from ortlite.codegen.values import Float, Int
 from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise import Epilogue
-from ortlite.kernels.cpu.non_finite import Zeros
-from ortlite.kernels.cpu.packing import PackedWeight
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
+from ortlite.kernels.cpu.products.non_finite import Zeros
+from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.spatial.convolution import Lowering
 from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
 from ortlite.kernels.cpu.spatial.patches import multiply_patches, pack_groups
 from ortlite.kernels.cpu.spatial.planes import MAX_TAPS, Reach
 from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.kernels.cpu.views import View, contiguous_strides
 from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.windows import Axis
+from ortlite.plan.views import View, contiguous_strides
 from ortlite.sparse.host import from_unsorted, linear_entries
 
 _WOVEN_ELEMENTS = 8192  # in one task

@@ -1,0 +1,1 @@
+"""Kernels that compute an expression over a tile."""

@@ -1,0 +1,167 @@
+"""Binding an expression: on its own, or as the epilogue of another kernel's tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ortlite.codegen.script import Call, Linear, Stage
+from ortlite.codegen.target import current_target
+from ortlite.framework.arrays import Shape, address_of
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.elementwise.expression import Expression
+from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS
+from ortlite.kernels.cpu.elementwise.loops import Form, Inner, Variation, elementwise_kernel
+from ortlite.kernels.cpu.layout.copying import copy_call
+from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
+from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.plan.views import (
+    UnbindableError,
+    View,
+    as_matrices,
+    broadcast_shapes,
+    merge_axes,
+)
+
+_SHORT_ROW = 3 * PANEL  # Results with rows up to this long tend to be in the cache already.
+
+
+class Elementwise(Operation):
+    """The result keeps the layout of the largest operand."""
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+        self._literals = address_of(expression.literals)
+
+    def pattern(self) -> Pattern:
+        expression = self.expression
+        form = expression.terms, expression.rank, expression.axis, expression.bounds
+        return Pattern(form, [self._literals])
+
+    def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
+        if axis == self.expression.axis:
+            raise UnbindableError
+        return [axis] * len(ranks)
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        """The shape that the loops cover."""
+        if not self.expression.takes(shapes):
+            raise UnbindableError
+        return broadcast_shapes((1,) * self.expression.rank, *shapes)
+
+    def is_collapsed(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the result has length 1 along the reductions' axis, while an operand has more."""
+        axis = self.expression.axis
+        assert axis is not None
+        operands = [len(shape) >= -axis and shape[axis] > 1 for shape in shapes]
+        if not any(operands):
+            return False
+        spans: list[bool] = []
+        for name, arguments, _, number in self.expression.terms:
+            if name in REDUCTIONS and not spans[arguments[0]]:
+                raise UnbindableError  # Its loop would count one element many times.
+            inherited = name not in REDUCTIONS and any(spans[each] for each in arguments)
+            spans.append(operands[number] if name == "operand" else inherited)
+        return not spans[-1]
+
+    def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
+        shapes = [view.shape for view in inputs]
+        shape = self.result_shape(shapes)
+        operands = [view.broadcast_to(shape) for view in inputs]
+        model = max(operands, key=lambda view: view.unbroadcast().size)
+        axis = -1 if self.expression.axis is None else self.expression.axis + len(shape)
+        collapsed = axis >= 0 and self.is_collapsed(shapes)
+        kept = (*shape[:axis], 1, *shape[axis + 1 :]) if collapsed else shape
+        result = binder.allocate_like(model, kept)
+
+        binder.may_overwrite(operands, result)
+        order = model.memory_order()
+        if shape:
+            operands = [binder.along(view, order[-1]) for view in operands]
+        views = [result.broadcast_to(shape), *operands]
+        groups = merge_axes(views, order, apart=axis)
+        inner: Inner = "lanes" if axis < 0 or groups[-1] == [axis] else "rows"
+        if inner == "rows":
+            groups.remove([axis])
+            groups.insert(-1, [axis])
+        views = as_matrices(views, groups)
+
+        tiling = _tiling(views[0].shape, None if axis < 0 else inner)
+        tiles = [tiling.tile(view) for view in views]
+        padded = binder.is_padded(tiles[0], tiling)
+        call = self.call(
+            binder, tiles[0], tiles[1:], tiling, inner, collapsed=collapsed, padded=padded
+        )
+        binder.stages.append(Stage(tiling.grid, [call]))
+        return result
+
+    def call(
+        self,
+        binder: Binder,
+        result: Tile,
+        operands: Sequence[Tile],
+        tiling: Tiling,
+        inner: Inner = "lanes",
+        *,
+        collapsed: bool = False,
+        padded: bool = False,
+    ) -> Call:
+        """Compute one tile. The lanes of each operand must be adjacent, or all the same one."""
+        variations = [
+            Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands
+        ]
+        is_large = self.expression.axis is None and tiling.lane_count > _SHORT_ROW
+        form = Form(tuple(variations), inner, collapsed, padded, fetches_ahead=is_large)
+        literals = Linear(0, slot=binder.slot_at(self._literals))
+        arguments = [tiling.rows, tiling.lanes, literals, result.address, result.row_stride]
+        for tile in operands:
+            arguments += (tile.address, tile.row_stride)
+        return Call(elementwise_kernel(self.expression.terms, form), arguments)
+
+
+def _tiling(shape: Shape, reduced: Inner | None) -> Tiling:
+    vector = current_target().lanes
+    *_, rows, lanes = shape
+    if reduced is None:
+        return Tiling.for_streaming(shape, vector)
+    if reduced == "lanes":
+        return Tiling(shape, max(8192 // lanes, 1), lanes)
+    return Tiling(shape, rows, PANEL * max(128 // rows, 1))
+
+
+class Epilogue(NamedTuple):
+    """Elementwise work on the sums of a product, which are its first operand. There may be none."""
+
+    operation: Elementwise | None = None
+    operands: Sequence[View] = ()
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether the result has the product's `shape`, so that it can be done tile by tile."""
+        shapes = [shape, *[view.shape for view in self.operands]]
+        return self.operation is None or self.operation.result_shape(shapes) == shape
+
+    def after(self, binder: Binder, sums: View) -> View:
+        """Do it as a stage of its own."""
+        if self.operation is None:
+            return sums
+        return self.operation.bind(binder, [sums, *self.operands], leaves=False)
+
+    def calls(self, binder: Binder, tiling: Tiling, sums: Tile, result: Tile) -> list[Call]:
+        """Take a task's `sums`, which may be overwritten, to `result`, which may be `sums`.
+
+        The operands must have the shape that `tiling` cuts.
+        """
+        calls = []
+        if self.operation is not None:
+            operands = [tiling.tile(binder.along(view, -1)) for view in self.operands]
+            written = result if result.lane_stride == 1 else sums
+            padded = binder.is_padded(written, tiling)
+            calls.append(
+                self.operation.call(binder, written, [sums, *operands], tiling, padded=padded)
+            )
+            sums = written
+        if sums != result:
+            calls.append(
+                copy_call(sums, result, tiling.rows, tiling.lanes, binder.is_padded(result, tiling))
+            )
+        return calls

@@ -1,0 +1,153 @@
+"""Copies between strided views, which is how a layout changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.memory import Pointer
+from ortlite.codegen.script import Argument, Call, Stage
+from ortlite.codegen.values import Float, Int
+from ortlite.kernels.cpu.products.non_finite import Witness
+from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.plan.views import View, as_matrices, merge_axes
+
+_TRANSPOSED_ROWS = 256
+
+
+def copy_stage(source: View, result: View) -> Stage:
+    """Copy between two views of one shape."""
+    groups = merge_axes([result, source], result.memory_order())
+    # If the source runs along another axis than the result, a tile has both.
+    across = [group for group in groups[:-1] if source.strides[group[-1]] == 1][:1]
+    if across:
+        groups.remove(across[0])
+        groups.insert(-1, across[0])
+    source, result = as_matrices([source, result], groups)
+    if across:
+        tiling = Tiling(result.shape, _TRANSPOSED_ROWS, PANEL)
+    else:
+        tiling = Tiling.for_streaming(result.shape, PANEL)
+    call = copy_call(tiling.tile(source), tiling.tile(result), tiling.rows, tiling.lanes)
+    return Stage(tiling.grid, [call])
+
+
+def copy_call(
+    source: Tile, result: Tile, rows: Argument, lanes: Argument, padded: bool = False
+) -> Call:
+    """The rows of a `padded` result have room for whole vectors."""
+    if result.lane_stride != 1 and result.row_stride == 1:
+        source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
+        rows, lanes = lanes, rows
+    if result.lane_stride != 1:
+        kernel = _copy_elements(False)
+    else:
+        kernel = _copy_rows(padded) if source.lane_stride == 1 else strided_copy(source)
+    return Call(kernel, [*source, *result, rows, lanes])
+
+
+def strided_copy(source: Tile, *, watched: bool = False) -> Kernel:
+    """The kernel that makes lanes adjacent. It takes two Tiles, rows and lanes.
+
+    If `watched`, the address for a Witness's report follows.
+    """
+    return _transpose(watched) if source.row_stride == 1 else _copy_elements(watched)
+
+
+class _Copy:
+    """The arguments that all copying kernels take."""
+
+    def __init__(self, code: Code) -> None:
+        self.source, self.source_row, self.source_lane = (
+            code.floats(),
+            code.integer(),
+            code.integer(),
+        )
+        self.result, self.result_row, self.result_lane = (
+            code.floats(),
+            code.integer(),
+            code.integer(),
+        )
+        self.rows, self.lanes = code.integer(), code.integer()
+
+
+@generated
+def _copy_elements(code: Code, watched: bool) -> None:
+    copy, witness = _Copy(code), Witness(code)
+    with code.loop(0, copy.rows) as row:
+        source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
+        with code.loop(0, copy.lanes) as lane:
+            element = result[lane * copy.result_lane] = source[lane * copy.source_lane]
+            if watched:
+                witness.see([code.vector(element)])
+    if watched:
+        witness.report(code.floats())
+
+
+@generated
+def _copy_rows(code: Code, padded: bool) -> None:
+    copy = _Copy(code)
+    with code.loop(0, copy.rows) as row:
+        source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
+        for lane, mask in code.vectors(copy.lanes):
+            (result + lane).store((source + lane).load(code.lanes, mask), None if padded else mask)
+
+
+@generated
+def _transpose(code: Code, watched: bool) -> None:
+    """Goes square by square: a vector of rows from each lane becomes a vector of lanes."""
+    copy, side, witness = _Copy(code), code.lanes, Witness(code)
+    # Along the longer side first, so that the operand which is not in cache is read as streams.
+    along_lanes = copy.lanes > copy.rows
+    with code.loop(0, copy.rows.at_most(copy.lanes), side) as outer:
+        with code.loop(0, copy.rows.at_least(copy.lanes), side) as inner:
+            row, lane = outer.where(along_lanes, inner), inner.where(along_lanes, outer)
+            source = copy.source + lane * copy.source_lane + row
+            result = copy.result + row * copy.result_row + lane
+            rows, lanes = copy.rows - row, copy.lanes - lane
+            whole = (rows >= side) & (lanes >= side)
+            with code.when(whole):
+                steps = [copy.source_lane] * (side - 1)
+                square = [start.load(side) for start in _every(source, steps)]
+                if watched:
+                    witness.see(square)
+                starts = _every(result, [copy.result_row] * (side - 1))
+                for start, vector in zip(starts, _transposed(square), strict=True):
+                    start.store(vector)
+            with code.when(~whole):
+                # Lanes beyond the edge repeat the last one, and are not stored.
+                steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
+                in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
+                square = [start.load(side, in_rows) for start in _every(source, steps)]
+                if watched:
+                    witness.see(square)
+                starts = _every(result, [copy.result_row] * (side - 1))
+                for n, (start, vector) in enumerate(zip(starts, _transposed(square), strict=True)):
+                    start.store(vector, in_lanes & (rows > n))
+    if watched:
+        witness.report(code.floats())
+
+
+def _every(start: Pointer[Float], steps: list[Int]) -> Iterator[Pointer[Float]]:
+    """`start`, and the address after each step, in one register. LLVM would spill one for each."""
+    yield start
+    for step in steps:
+        start = (start + step).in_register()
+        yield start
+
+
+def _transposed(square: list[Float]) -> list[Float]:
+    """Swap the off-diagonal blocks at each scale, from single elements up."""
+    side, block = len(square), 1
+    while block < side:
+        low = [side + n - block if n & block else n for n in range(side)]
+        high = [side + n if n & block else n + block for n in range(side)]
+        square = [
+            square[n - block].shuffle(vector, high)
+            if n & block
+            else vector.shuffle(square[n + block], low)
+            for n, vector in enumerate(square)
+        ]
+        block *= 2
+    return square

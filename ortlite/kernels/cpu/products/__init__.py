@@ -1,0 +1,1 @@
+"""Matrix products: their tasks, and the formats of their weights."""

@@ -1,0 +1,102 @@
+"""What a product does about inf and NaN, which a skipped zero would have turned into NaN.
+
+A filler adds up what it copies, and the sum is finite only if every term was. If it is not, a
+remedy runs after the tile. A sum that merely overflowed costs time, and changes nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import generated
+from ortlite.codegen.memory import Pointer
+from ortlite.codegen.values import Float, Int, Mask
+from ortlite.kernels.cpu.products.tiles import GROUP, ROW_SCALE, SparseGroups, TileTask
+from ortlite.kernels.cpu.tiling import PANEL
+
+
+class Zeros(enum.Enum):
+    """What the zeros of a matrix stand for."""
+
+    PRUNED = enum.auto()  # weights like any other: inf or NaN times one is NaN
+    ABSENT = enum.auto()  # no entry, in an operand that is sparse by type: they add nothing
+    MIXED = enum.auto()  # some of each, which only the operator's NumPy kernel tells apart
+
+
+class Witness:
+    """The lanewise sum of the vectors that it is shown."""
+
+    def __init__(self, code: Code, lanes: int | None = None) -> None:
+        self._code, self._total = code, code.variable(code.vector(0.0, lanes))
+
+    def see(self, vectors: Sequence[Float]) -> None:
+        """Added in pairs first, so that a loop waits for only one addition."""
+        self._total.set(self._total.get() + _sum(vectors))
+
+    def see_all(self, start: Pointer[Float], count: Int) -> None:
+        for offset, mask in self._code.vectors(count):
+            self.see([(start + offset).load(self._code.lanes, mask)])
+
+    def report(self, place: Pointer[Float]) -> None:
+        place.store(self._total.get())
+
+    def suspects(self) -> Mask:
+        return is_suspect(self._total.get())
+
+
+def is_suspect(report: Float) -> Mask:
+    return (~report.is_finite()).bits() > 0
+
+
+def _sum(vectors: Sequence[Float]) -> Float:
+    half = len(vectors) // 2
+    return _sum(vectors[:half]) + _sum(vectors[half:]) if half else vectors[0]
+
+
+@generated
+def multiply_pruned(code: Code, one_token: bool) -> None:
+    """The remedy that makes NaN of a sum whose entries meet fewer such values than there are."""
+    task, _fault = TileTask(code), code.integer()
+    pitch, lanes = (1, 1) if one_token else (PANEL, code.lanes)
+    groups = SparseGroups(code, task, pitch)
+
+    def count(start: Pointer[Float]) -> Float:
+        return code.vector(0.0, lanes).where(start.load(lanes).is_finite(), 1.0)
+
+    with code.loop(0, task.lanes, lanes) as lane:
+        present = code.variable(code.vector(0.0, lanes))
+        with code.loop(0, task.depth) as feature:
+            present.set(present.get() + count(task.slice + feature * pitch + lane))
+        with code.when((present.get() > 0.0).bits() > 0):
+            for group in groups.each(with_empty=True):
+                # A row that only fills up the group has the number of one in the next chunk.
+                with (
+                    code.loop(0, GROUP) as row,
+                    code.when(group.rows[row] < groups.chunk_rows * ROW_SCALE),
+                ):
+                    met = code.variable(code.vector(0.0, lanes))
+                    with code.loop(group.start + row, group.stop, GROUP) as entry:
+                        features = task.slice + groups.column_bytes[entry] * pitch
+                        met.set(met.get() + count(features + lane))
+                    sums = group.sums(row) + lane
+                    sums.store(sums.load(lanes).where(met.get() >= present.get(), math.nan))
+
+
+@generated
+def give_up(code: Code) -> None:
+    """The remedy that leaves the node to its NumPy twin."""
+    _task, fault = TileTask(code), code.integers()
+    fault[0] = 1
+
+
+@generated
+def give_up_unless_finite(code: Code) -> None:
+    """The same for values that no filler copies."""
+    values, count, fault = code.floats(), code.integer(), code.integers()
+    witness = Witness(code)
+    witness.see_all(values, count)
+    with code.when(witness.suspects()):
+        fault[0] = 1

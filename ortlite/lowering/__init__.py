@@ -1,0 +1,1 @@
+"""From a fused graph to what a back end runs."""

@@ -1,0 +1,1 @@
+"""Regions of generated kernels, bound to scripts."""

@@ -1,0 +1,211 @@
+"""Operators that only rearrange elements. Most give a view of the same memory, and cost nothing.
+
+Their NumPy kernels say what they mean: each is run on a stand-in whose elements have no bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ortlite.framework.allocator import check_allocation
+from ortlite.framework.arrays import Array, Shape, address_of
+from ortlite.framework.status import Error
+from ortlite.graph.ir import Node
+from ortlite.kernels.cpu.binder import Binder
+from ortlite.kernels.cpu.layout.gathering import gather_elements
+from ortlite.kernels.cpu.operation import InputAxes, Pattern
+from ortlite.kernels.dispatch import PreparedNode
+from ortlite.kernels.numpy.common import integers
+from ortlite.kernels.numpy.padding import pad_margins
+from ortlite.optimizer.fuse.rearrangements import RESHAPES
+from ortlite.plan.views import UnbindableError, View
+
+_NO_BYTES = np.dtype([])
+
+
+def rearranging_pattern(node: Node) -> Pattern | None:
+    """None for Concat, which may move its inputs, and for Pad, which reads a parameter's memory."""
+    form = (node.op_type, node.version, len(node.outputs), repr(node.attributes))
+    return None if node.op_type in ("Concat", "Pad") else Pattern(form)
+
+
+def stand_in(value: Any) -> Array:
+    """An array with the shape of a view or of any tensor."""
+    return np.empty(value.shape, _NO_BYTES)
+
+
+def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> list[View]:
+    """The node's outputs, given views for its `rearranged_inputs` and arrays for the others."""
+    node, (view, *parameters) = prepared.node, inputs
+    if node.op_type == "Concat":
+        return [_concatenate(binder, inputs, node.attributes.get("axis", 1))]
+    if node.op_type == "Pad":
+        return [_pad(binder, view, *_padding(node, view.ndim, parameters))]
+    if node.op_type == "Gather":
+        return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
+    if node.op_type == "GatherElements":
+        return [gather_elements(binder, view, parameters[0], node.attributes.get("axis", 0))]
+    if node.op_type == "Tile":
+        return [_tile(binder, view, parameters[0])]
+    if node.op_type in RESHAPES:
+        return [binder.reshape(view, _rehearse(prepared, stand_in(view), *parameters)[0].shape)]
+    if node.op_type == "Transpose":
+        _rehearse(prepared, stand_in(view))  # for its checks
+        return [view.transpose(_permutation(node, view.ndim))]
+    whole = as_strided(stand_in(view), view.shape, view.strides)
+    return [_selected(view, whole, part) for part in _rehearse(prepared, whole, *parameters)]
+
+
+def rearranged_axes(node: Node, inputs: Sequence[Any], result: View, axis: int) -> InputAxes:
+    """As `Operation.input_axes`, for the `rearranged_inputs` of a node that has been bound."""
+    source, *parameters = inputs
+    rank, stated = source.ndim, node.attributes.get("axis", 0)
+    found, is_untouched = axis, True
+    match node.op_type:
+        case "Expand":
+            pass
+        case "Transpose":
+            found = _permutation(node, rank)[axis] % rank - rank
+        case "Gather":
+            found = axis - 1 if axis + rank - 1 < stated % rank else axis
+        case "Concat":
+            is_untouched = axis % rank != node.attributes.get("axis", 1) % rank
+        case "Pad":
+            is_untouched = _padding(node, rank, parameters)[0][axis] == (0, 0)
+        case "Tile":
+            is_untouched = source.shape[axis] == result.shape[axis]
+        case "Slice" | "Split":  # The stride tells a reversal.
+            is_view = isinstance(source, View) and source.strides[axis] == result.strides[axis]
+            is_untouched = is_view and source.shape[axis] == result.shape[axis]
+        case operator if operator in RESHAPES:
+            outside = math.prod(result.shape[:axis])
+            found = max(n for n in range(-rank, 0) if math.prod(source.shape[:n]) <= outside)
+            is_untouched = math.prod(source.shape[:found]) == outside
+        case _:
+            is_untouched = False
+    if not is_untouched:
+        raise UnbindableError
+    return [found] * (len(inputs) if node.op_type == "Concat" else 1)
+
+
+def states_its_shape(node: Node) -> bool:
+    """Whether a parameter may hold the length of an axis that the node leaves as it is."""
+    return node.op_type in (*RESHAPES, "Expand")
+
+
+def rearrange_to(node: Node, binder: Binder, view: View, shape: Shape) -> View:
+    """The result of a node that `states_its_shape`, if that were `shape`."""
+    return view.broadcast_to(shape) if node.op_type == "Expand" else binder.reshape(view, shape)
+
+
+def _permutation(node: Node, rank: int) -> Sequence[int]:
+    return node.attributes.get("perm") or range(rank)[::-1]
+
+
+def _rehearse(prepared: PreparedNode, *inputs: Any) -> tuple[Array, ...]:
+    try:
+        return prepared(*inputs)
+    except Error:
+        raise UnbindableError from None  # It will fail again, and describe its real operands.
+
+
+def _selected(view: View, whole: Array, part: Array) -> View:
+    if not part.size:
+        raise UnbindableError
+    check_allocation(part.shape, np.float32, "a broadcast value")
+    offset = view.offset + view.dtype.itemsize * (address_of(part) - address_of(whole))
+    return View(view.slot, offset, part.shape, part.strides, view.dtype)
+
+
+def _pick(view: View, index: int, axis: int) -> View:
+    if not -view.ndim <= axis < view.ndim or not -view.shape[axis] <= index < view.shape[axis]:
+        raise UnbindableError
+    others = [other for other in range(view.ndim) if other != axis % view.ndim]
+    return view.narrow(axis, index % view.shape[axis], 1).transpose(others)
+
+
+def _tile(binder: Binder, view: View, repeats: Array) -> View:
+    """Each axis gains an outer one that repeats it, and then the two merge."""
+    if type(repeats) is not np.ndarray or repeats.shape != (view.ndim,) or any(repeats < 1):
+        raise UnbindableError
+    pairs = list(zip(repeats.tolist(), view.shape, strict=True))
+    shape = tuple([count * length for count, length in pairs])
+    check_allocation(shape, np.float32, "a tiled value")
+    strides = tuple([step for stride in view.strides for step in (0, stride)])
+    return binder.reshape(view._replace(shape=sum(pairs, ()), strides=strides), shape)
+
+
+def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
+    model = max(parts, key=lambda part: part.size)
+    if not -model.ndim <= axis < model.ndim:
+        raise UnbindableError
+    axis %= model.ndim
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise UnbindableError
+    length = sum(part.shape[axis] for part in parts)
+    result = binder.allocate_like(model, (*model.shape[:axis], length, *model.shape[axis + 1 :]))
+    is_outermost = all(result.shape[other] == 1 for other in _outside(result, axis))
+    place, start = binder.move if is_outermost else binder.copy, 0
+    for part in _rejoined(parts, axis):
+        place(part, result.narrow(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    return result
+
+
+def _outside(view: View, axis: int) -> list[int]:
+    order = view.memory_order()
+    return order[: order.index(axis)]
+
+
+def _rejoined(parts: Sequence[View], axis: int) -> list[View]:
+    """Neighbours that a Split took apart become one again."""
+    joined = [parts[0]]
+    for part in parts[1:]:
+        length, more = joined[-1].shape[axis], part.shape[axis]
+        if joined[-1].narrow(axis, length, more) == part:
+            joined[-1] = joined[-1].narrow(axis, 0, length + more)
+        else:
+            joined.append(part)
+    return joined
+
+
+def _padding(
+    node: Node, rank: int, parameters: Sequence[Any]
+) -> tuple[list[tuple[int, int]], Array]:
+    """The margins and their value. Before opset 11, they were attributes."""
+    get = node.attributes.get
+    stated = [np.array(get("pads")), np.array(get("value", 0), np.float32)]
+    given: list[Any] = [*(parameters or stated), None, None]
+    pads, value, axes = given[:3]
+    try:
+        fill = np.zeros((), np.float32) if value is None else value.reshape(())
+        return pad_margins(integers(pads), axes, rank), fill
+    except ValueError:
+        raise UnbindableError from None
+
+
+def _pad(binder: Binder, view: View, margins: list[tuple[int, int]], fill: Array) -> View:
+    if not any(map(any, margins)):
+        return view
+    for axis, (before, after) in enumerate(margins):  # Negative margins crop.
+        view = view.narrow(axis, max(-before, 0), view.shape[axis] + min(before, 0) + min(after, 0))
+    margins = [(max(before, 0), max(after, 0)) for before, after in margins]
+    if not view.ndim or min(view.shape) < 1:
+        raise UnbindableError
+    shape = tuple([size + sum(margin) for size, margin in zip(view.shape, margins, strict=True)])
+    check_allocation(shape, np.float32, "a padded value")
+    inside = result = binder.allocate_like(view, shape)
+    filler = binder.constant(fill)
+    for axis, (before, after) in enumerate(margins):
+        for start, length in (0, before), (shape[axis] - after, after):
+            if length:
+                border = inside.narrow(axis, start, length)
+                binder.copy(filler.broadcast_to(border.shape), border)
+        inside = inside.narrow(axis, before, view.shape[axis])
+    binder.copy(view, inside)
+    return result

@@ -1,0 +1,1 @@
+"""Passes that spell an operator in more basic ones."""

@@ -1,0 +1,161 @@
+"""Gathers elementwise nodes, and reductions along one axis, into kernels and epilogues.
+
+There are no patterns here: however an exporter spells GELU or LayerNorm, its nodes form one group.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import TensorProto
+
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.cpu.elementwise.expression import (
+    can_express,
+    data_inputs,
+    reduced_axis,
+    reduces,
+    translate,
+)
+from ortlite.kernels.cpu.elementwise.operation import Elementwise
+from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.products.multiply import Product
+from ortlite.optimizer.fuse.fusion import candidates, fused, is_dense, is_float32, replace
+
+_MOST_INPUTS = 64  # of all a group's nodes together; it bounds a kernel's size and arguments
+_CAST_OPSET = 13
+
+
+@dataclass(eq=False)
+class _Group:
+    """Nodes in running order. Only the last one's output is read from outside."""
+
+    nodes: list[Node] = field(default_factory=list)
+    axis: int | None = None
+
+
+def fuse_elementwise(graph: Graph) -> None:
+    nodes = [
+        node
+        for node in candidates(graph)
+        if can_express(node, graph)
+        and len(node.inputs) <= _MOST_INPUTS
+        and all(is_dense(name, graph) for name in data_inputs(node))
+    ]
+    reread = {name for group in _groups(nodes, graph, set()) for name in _reread(group, graph)}
+    fuser = _Fuser(graph)
+    for group in _groups(nodes, graph, reread):
+        fuser.fuse(group)
+    replace(graph, fuser.replacements)
+
+
+def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
+    """From the last node back, each joins the group that holds all its readers, or starts one."""
+    consumers = graph.consumers()
+    group_of: dict[Node, _Group] = {}
+    groups = []
+    for node in reversed(nodes):
+        output = node.outputs[0]
+        axis = reduced_axis(node, graph) if reduces(node) else None
+        readers = {group_of.get(reader) for reader in consumers[output]}
+        group = readers.pop() if len(readers) == 1 else None
+        if (
+            group is None
+            or output in stored
+            or output in graph.outputs
+            or len({axis, group.axis} - {None}) > 1
+            or sum(len(member.inputs) for member in [node, *group.nodes]) > _MOST_INPUTS
+        ):
+            if not is_float32([output], graph):
+                continue
+            groups.append(group := _Group())
+        group.nodes.insert(0, node)
+        group.axis = group.axis or axis
+        group_of[node] = group
+    return groups[::-1]
+
+
+def _reread(group: _Group, graph: Graph) -> set[str]:
+    """The values from before a group's reductions that are needed again after one.
+
+    They are better stored than computed in each pass, and can then be a product's epilogue.
+    """
+    after: set[str] = set()
+    reread: set[str] = set()
+    for node in group.nodes:
+        if reduces(node) or not after.isdisjoint(node.inputs):
+            after.update(node.outputs)
+            if not node.op_type.startswith("Reduce"):
+                reread.update(name for name in node.inputs if is_float32([name], graph))
+    return reread - after
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.replacements: dict[Node, list[Node]] = {}
+        self._graph = graph
+        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._position = {node: position for position, node in enumerate(graph.nodes)}
+        self._as_float: dict[str, str] = {}
+
+    def fuse(self, group: _Group) -> None:
+        graph, nodes = self._graph, group.nodes
+        product = self._product_before(group)
+        readers = self._consumers[nodes[-1].outputs[0]]
+        expression, operands = translate(
+            nodes,
+            graph,
+            product.outputs[0] if product else None,
+            smooth=all(reader.op_type == "Softmax" for reader in readers) and bool(readers),
+        )
+        if not operands or [node.op_type for node in nodes] == ["Cast"]:
+            return
+        before: list[Node] = []
+        restored: list[Node] = []
+        inputs = [self._float_operand(name, before, restored) for name in operands]
+        if product is None:
+            main = next((node for node in nodes if reduces(node)), nodes[-1])
+            node = fused(main, restored + nodes, inputs, Elementwise(expression), graph)
+        else:
+            assert isinstance(product.operation, Product)
+            product.operation.epilogue = Elementwise(expression)
+            inputs = product.inputs + inputs[1:]
+            node = fused(product, [product, *restored, *nodes], inputs, product.operation, graph)
+            self.replacements[product] = []
+        self.replacements.update({member: [] for member in nodes})
+        self.replacements[nodes[-1]] = [*before, node]
+
+    def _product_before(self, group: _Group) -> FusedNode | None:
+        """The latest product that only this group reads."""
+        if group.axis is not None:
+            return None
+        products = [
+            producer
+            for node in group.nodes
+            for name in node.inputs
+            if isinstance(producer := self._producers.get(name), FusedNode)
+            and isinstance(producer.operation, Product)
+            and producer.operation.epilogue is None
+            and name not in self._graph.outputs
+            and all(reader in group.nodes for reader in self._consumers[name])
+        ]
+        return max(products, key=self._position.__getitem__, default=None)
+
+    def _float_operand(self, name: str, before: list[Node], restored: list[Node]) -> str:
+        """Kernels read booleans as 0 and 1. The NumPy twin needs them `restored`."""
+        graph = self._graph
+        if is_float32([name], graph):
+            return name
+        if name not in self._as_float:
+            converted = self._as_float[name] = graph.fresh_name(f"{name}/float")
+            graph.types[converted] = ValueType(
+                "tensor", np.dtype(np.float32), graph.type_of(name).shape
+            )
+            before.append(_cast(name, converted, TensorProto.FLOAT))
+        restored.append(_cast(self._as_float[name], name, TensorProto.BOOL))
+        return self._as_float[name]
+
+
+def _cast(source: str, result: str, code: int) -> Node:
+    return Node("Cast", [source], [result], {"to": code}, version=_CAST_OPSET, name=result)

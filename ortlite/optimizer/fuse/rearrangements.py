@@ -1,0 +1,23 @@
+"""The nodes that only rearrange elements, which can stand between the kernels of one plan."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortlite.graph.ir import Graph, Node
+
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_SELECTIONS = ("Transpose", "Slice", "Split", "Expand")
+_COPIES = ("GatherElements", "Tile")
+
+
+def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
+    """The inputs whose elements the node rearranges; none if it does something else."""
+    if node.domain or not node.inputs or graph.type_of(node.inputs[0]).dtype != np.float32:
+        return []
+    if node.op_type == "Concat":
+        return node.inputs
+    picks_one = node.op_type == "Gather" and graph.type_of(node.inputs[1]).shape == ()
+    fills = node.op_type == "Pad" and node.attributes.get("mode", "constant") == "constant"
+    always = node.op_type in RESHAPES + _SELECTIONS + _COPIES
+    return node.inputs[:1] if picks_one or fills or always else []

@@ -1,0 +1,1 @@
+"""Passes that make a graph smaller, or give it the form that later passes expect."""

@@ -1,0 +1,33 @@
+"""The portable passes: they make a graph smaller, and know nothing of the machine."""
+
+from __future__ import annotations
+
+from ortlite.graph.ir import Graph
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.duplicates import merge_duplicates
+from ortlite.optimizer.simplify.fold_branches import fold_branches
+from ortlite.optimizer.simplify.fold_constants import fold_constants
+from ortlite.optimizer.simplify.fold_shapes import fold_shapes
+from ortlite.optimizer.simplify.identities import remove_identities
+
+# What one round folds can tell the next a shape, and that a branch. Real models need two or three.
+_MAX_ROUNDS = 8
+_FOLDING_BUDGET = 1 << 23  # elements
+
+
+def clean_up(graph: Graph) -> None:
+    """Simplifies one level of a graph in place. Its inputs and outputs keep their names."""
+    remove_dead_code(graph)
+    budget = _FOLDING_BUDGET
+    for _ in range(_MAX_ROUNDS):
+        fold_shapes(graph)
+        remove_identities(graph)
+        remove_dead_code(graph)
+        before = list(graph.nodes)
+        budget = fold_constants(graph, budget)
+        fold_branches(graph)
+        if graph.nodes == before:
+            break
+    merge_duplicates(graph)
+    remove_identities(graph)
+    remove_dead_code(graph)

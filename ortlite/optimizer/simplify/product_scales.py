@@ -1,0 +1,111 @@
+"""Puts the scales and biases around matrix products where an epilogue can take them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.broadcasting import BiasNode
+from ortlite.kernels.dispatch import prepare
+from ortlite.optimizer.fuse.fusion import candidates, is_float32, replace
+from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
+from ortlite.optimizer.simplify.renaming import redirect
+from ortlite.sparse.host import densify
+
+_BROADCASTING_OPSET = 13
+_MOVERS = ("Reshape", "Transpose")
+
+
+def move_product_scales(graph: Graph) -> None:
+    producers, consumers = _sole_feeders(graph), graph.consumers()
+    replacements: dict[Node, list[Node]] = {}
+    for node in candidates(graph):
+        if not is_float32(node.inputs, graph):
+            continue
+        if node.op_type == "Gemm":
+            replacements[node] = _then(node, _take_gemm_terms(node, graph), graph)
+        elif node.op_type == "MatMul" and graph.constants.keys().isdisjoint(node.inputs):
+            for operand in node.inputs:
+                replacements |= _scale_at_source(operand, graph, producers, consumers)
+    replace(graph, replacements)
+
+
+def _take_gemm_terms(node: Node, graph: Graph) -> list[tuple[str, list[str]]]:
+    """Leave the Gemm its operands and transposes, and return the rest."""
+    prepare(node)
+    alpha, beta = node.attributes.pop("alpha", 1.0), node.attributes.pop("beta", 1.0)
+    bias = node.inputs[2] if node.inputs[2:] and beta != 0 else ""
+    node.inputs, node.version = node.inputs[:2], max(node.version, _BROADCASTING_OPSET)
+    node.attributes.pop("broadcast", None)
+    if isinstance(stored := graph.constants.get(bias), SparseTensor) and stored.ndim < 2:
+        bias = _constant(densify(stored), bias, graph)
+    steps = [("Mul", [_constant(np.float32(alpha), "alpha", graph)])] if alpha != 1 else []
+    if bias:
+        steps.append(("Add", [bias] + [_constant(np.float32(beta), "beta", graph)] * (beta != 1)))
+    return steps
+
+
+def _scale_at_source(
+    scaled: str, graph: Graph, producers: dict[str, Node], consumers: dict[str, list[Node]]
+) -> dict[Node, list[Node]]:
+    """Move a constant scale of an operand before the Reshapes and Transposes that lead to it.
+
+    Exports of attention scale both operands. Behind the product the scale would cost as little,
+    but the sums might then overflow or vanish.
+    """
+    scaling = producers.get(scaled)
+    if scaling is None or scaling.op_type not in ("Mul", "Div") or scaling.attributes:
+        return {}
+    place = int(scaling.op_type == "Mul" and scaling.inputs[0] in graph.constants)
+    operand, factor = scaling.inputs[place], graph.constants.get(scaling.inputs[1 - place])
+    if not isinstance(factor, np.ndarray) or factor.ndim:
+        return {}
+    first, source = None, operand
+    while (mover := producers.get(source)) is not None and mover.op_type in _MOVERS:
+        first, source = mover, mover.inputs[0]
+    if first is None:
+        return {}
+    early = graph.fresh_name(scaled)
+    graph.types[early] = graph.type_of(source)
+    scaling.inputs[place], scaling.outputs = source, [early]
+    first.inputs[0] = early
+    for reader in consumers[scaled]:
+        redirect(reader, {scaled: operand})
+    return {scaling: [], first: [scaling, first]}
+
+
+def _sole_feeders(graph: Graph) -> dict[str, Node]:
+    """The producers of values whose elements are read just once. Their shapes may be read too."""
+    reads = graph.read_counts()
+    reads.subtract(n.inputs[0] for n in graph.nodes if n.op_type in SHAPE_READERS and not n.domain)
+    return {name: node for node in candidates(graph) for name in node.outputs if reads[name] == 1}
+
+
+def _then(product: Node, steps: list[tuple[str, list[str]]], graph: Graph) -> list[Node]:
+    """The product, followed by an operator for each step, with the product of the step's names."""
+    nodes, result = [product], product.outputs[0]
+    like_result = dataclasses.replace(graph.type_of(result), kind="tensor")
+
+    def add(op_type: str, inputs: list[str], output: str) -> None:
+        name = graph.fresh_name(f"{product.name}/{op_type}")
+        kind = BiasNode if op_type == "Add" else Node
+        nodes.append(kind(op_type, inputs, [output], version=_BROADCASTING_OPSET, name=name))
+
+    for op_type, names in steps:
+        so_far = nodes[-1].outputs[0] = graph.fresh_name(result)
+        graph.types[so_far], operand = like_result, names[0]
+        if len(names) > 1:
+            operand = graph.fresh_name(names[0])
+            graph.types[operand] = ValueType("tensor", like_result.dtype)
+            add("Mul", names, operand)
+        add(op_type, [so_far, operand], result)
+    return nodes
+
+
+def _constant(value: np.ndarray | np.generic, stem: str, graph: Graph) -> str:
+    name = graph.fresh_name(stem)
+    graph.constants[name] = np.asarray(value)
+    return name

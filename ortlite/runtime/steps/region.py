@@ -1,0 +1,173 @@
+"""A run of generated kernels, with the views and shape arithmetic between them, as one step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Hashable
+
+import numpy as np
+
+from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.workspace import TimedParts, Workspaces
+from ortlite.lowering.cpu.region_binding import BoundRegion, RegionBinder
+from ortlite.optimizer.settings import Settings
+from ortlite.plan.views import UnbindableError
+from ortlite.runtime.explain import ExplainRow
+from ortlite.runtime.profiler import Profiler
+from ortlite.runtime.steps.region_twin import Obstacle, Twin
+from ortlite.runtime.steps.step import RunContext, Step, Values
+
+_MOST_BINDINGS = 256
+_MOST_BINDING_BYTES = 8 << 20
+
+
+class Region(Step):
+    """Bound once for each set of input shapes, and then run in one native call.
+
+    Inputs that generated kernels cannot take, such as sparse or empty ones, make it run node by
+    node, and only the nodes that meet them fall back to their NumPy twins.
+    """
+
+    def __init__(
+        self, graph: Graph, once: set[Node], settings: Settings, workspaces: Workspaces
+    ) -> None:
+        """`graph` is the region's own; `once` holds the nodes that are shape arithmetic."""
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self._graph, self._settings, self._workspaces = graph, settings, workspaces
+        self._once = [node for node in graph.nodes if node in once]
+        self._fused = [node for node in graph.nodes if isinstance(node, FusedNode)]
+        self._binder = RegionBinder(graph, once, settings.threads)
+        self._rows = self._generated_rows()
+        self._bindings: dict[Hashable, BoundRegion | None] = {}
+        self._twins: dict[Obstacle, Twin] = {}
+        self._latest_twin: Twin | None = None  # if the latest run needed one
+
+    def run(self, values: Values, context: RunContext) -> None:
+        bound = self._bound(values)
+        if bound is None:
+            self._fall_back(values, context)
+        elif not bound.is_long:
+            self._run_bound(bound, values, context)
+        else:  # Between stages, Ctrl-C and `terminate` get their turn.
+            stages = range(bound.binding.script.stage_count)
+            parts = [(range(n, n + 1), lambda *_: context.check_stop()) for n in stages]
+            self._run_bound(bound, values, context, parts)
+
+    def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
+        start = time.perf_counter_ns()
+        bound = self._bound(values, keep_whole=True)  # so that each step has one time
+        if bound is None:
+            self._fall_back(values, context)
+            return
+        rows = list(self._rows)
+        if self._once:
+            profiler.record_step(rows.pop(0), start, time.perf_counter_ns())
+        # Copies between layouts count toward the kernel that follows them, or the last.
+        edges = itertools.pairwise([0, *bound.stage_ends[:-1], bound.binding.script.stage_count])
+        timed = [
+            (range(*edge), functools.partial(profiler.record_step, row))
+            for edge, row in zip(edges, rows, strict=False)
+        ]
+        self._run_bound(bound, values, context, timed)
+
+    def explain(self) -> list[ExplainRow]:
+        twin = self._latest_twin
+        if twin is None:
+            return list(self._rows)
+        if twin.lacks_weights:
+            return [dataclasses.replace(self._rows[0], kind="numpy", reason=Obstacle.EMPTY.value)]
+        return twin.explain()
+
+    def release_memory(self) -> None:
+        self._bindings, self._twins, self._latest_twin = {}, {}, None
+        self._workspaces.release()
+
+    def _bound(self, values: Values, *, keep_whole: bool = False) -> BoundRegion | None:
+        binder, self._latest_twin = self._binder, None
+        key: list[Hashable] = [keep_whole, *[values[name].shape for name in binder.by_shape]]
+        for name in binder.by_layout + binder.by_value:
+            array = values[name]
+            if type(array) is not np.ndarray:
+                return None
+            if not array.flags.aligned:
+                array = values[name] = array.copy()
+            key += (array.shape, array.strides)
+        key += [values[name].tobytes() for name in binder.by_value]
+        bindings, frozen = self._bindings, tuple(key)
+        try:
+            return bindings[frozen]
+        except KeyError:
+            pass
+        try:
+            bound = binder.bind(values, keep_whole=keep_whole)
+        except UnbindableError:
+            bound = None
+        _make_room(bindings)
+        bindings[frozen] = bound
+        return bound
+
+    def _run_bound(
+        self, bound: BoundRegion, values: Values, context: RunContext, parts: TimedParts = ()
+    ) -> None:
+        values.update(bound.known)
+        if not bound.computed:
+            return
+        inputs = [values[name] for name in self._binder.by_layout]
+        try:
+            results = self._workspaces.run(bound.binding, inputs, parts)
+        except UnbindableError:
+            results = None
+        if results is None:  # such as for an index out of range, which the twin will name
+            self._fall_back(values, context)
+        else:
+            values.update(zip(bound.computed, results, strict=True))
+
+    def _fall_back(self, values: Values, context: RunContext) -> None:
+        obstacle = Obstacle.among(values[name] for name in self.inputs)
+        twin = self._twins.get(obstacle) or Twin(self._graph, obstacle, self._settings, self._part)
+        twin.run(values, context)
+        # Only now: a bad feed must not leave a second copy of the weights behind.
+        self._latest_twin = self._twins[obstacle] = twin
+
+    def _part(self, graph: Graph) -> Region:
+        return Region(graph, set(), self._settings, self._workspaces)
+
+    def _generated_rows(self) -> list[ExplainRow]:
+        rows = [_row(node, self._graph) for node in self._fused]
+        if self._once:
+            first, count = self._once[0], len(self._once)
+            nodes = "shape arithmetic" if count == 1 else f"{count} nodes of shape arithmetic"
+            reason = f"{nodes}, worked out once for each input shape"
+            rows.insert(0, ExplainRow(first.name, first.op_type, "numpy", reason=reason))
+        return rows
+
+
+def _make_room(bindings: dict[Hashable, BoundRegion | None]) -> None:
+    """Drop the oldest. Other threads may be doing the same."""
+    sizes = [(key, bound.nbytes if bound else 0) for key, bound in bindings.copy().items()]
+    count, total = len(sizes), sum(size for _, size in sizes)
+    for key, size in sizes:
+        if count < _MOST_BINDINGS and total < _MOST_BINDING_BYTES:
+            break
+        bindings.pop(key, None)
+        count, total = count - 1, total - size
+
+
+def _row(node: FusedNode, graph: Graph) -> ExplainRow:
+    packed = node.operation.weights()
+    others = {name: graph.constants[name] for name in node.inputs if name in graph.constants}
+    main = next(iter(packed.values()), None)
+    fused = list(dict.fromkeys(each.op_type for each in node.origin))
+    return ExplainRow(
+        node.name,
+        node.op_type,
+        main.kind if main else "dense",
+        weights=(*packed, *others),
+        density=main.density if main else None,
+        weight_bytes=sum(weight.nbytes for weight in [*packed.values(), *others.values()]),
+        reason=node.operation.reason + (f"; fuses {', '.join(fused)}" if len(fused) > 1 else ""),
+    )
