@@ -73,9 +73,9 @@ class Code:
         self.argument_count += 1
         return self._arguments[self.argument_count - 1]
 
-    def floats(self) -> Pointer[Float]:
-        """The next argument, the address of float32 values."""
-        return self.pointer_at(self.integer()).as_floats()
+    def floats(self, dtype: npt.DTypeLike = np.float32) -> Pointer[Float]:
+        """The next argument, the address of float32, float16 or bfloat16 values."""
+        return self.pointer_at(self.integer()).as_floats(dtype)
 
     def integers(self, dtype: npt.DTypeLike = np.int64) -> Pointer[Int]:
         """The next argument, the address of integers."""

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
 
+from ortlite.codegen.halves import from_half, to_half
 from ortlite.codegen.values import (
     F32,
     I32,
@@ -22,18 +23,26 @@ from ortlite.codegen.values import (
     splat,
     type_suffix,
 )
+from ortlite.framework.element_types import HALF_FLOATS
 
 N = TypeVar("N", Int, Float)
 
 
 class Pointer(Value, Generic[N]):
-    """The address of float32 values, or of integers, which are widened as they are loaded."""
+    """The address of floats or integers. Narrow ones are widened as they are loaded.
+
+    float16 and bfloat16 load as float32, and a store rounds to the nearest, ties to even.
+    """
 
     def __init__(self, builder: ir.IRBuilder, raw: Any, dtype: npt.DTypeLike, kind: type[N]):
         super().__init__(builder, raw)
         self.dtype = np.dtype(dtype)
         self._kind: type[N] = kind
-        self._element = F32 if kind is Float else ir.IntType(8 * self.dtype.itemsize)
+        self._is_half = kind is Float and self.dtype in HALF_FLOATS
+        is_single = kind is Float and not self._is_half
+        if is_single and self.dtype != np.float32:
+            raise TypeError(f"generated code has no arithmetic for {self.dtype}")
+        self._element = F32 if is_single else ir.IntType(8 * self.dtype.itemsize)
 
     def like(self, raw: Any) -> Self:
         return type(self)(self.builder, raw, self.dtype, self._kind)
@@ -41,8 +50,8 @@ class Pointer(Value, Generic[N]):
     def address(self) -> Int:
         return Int(self.builder, self.builder.ptrtoint(self.raw, I64))
 
-    def as_floats(self) -> Pointer[Float]:
-        return Pointer(self.builder, self.raw, np.float32, Float)
+    def as_floats(self, dtype: npt.DTypeLike = np.float32) -> Pointer[Float]:
+        return Pointer(self.builder, self.raw, dtype, Float)
 
     def as_integers(self, dtype: npt.DTypeLike) -> Pointer[Int]:
         return Pointer(self.builder, self.raw, dtype, Int)
@@ -56,7 +65,12 @@ class Pointer(Value, Generic[N]):
         return self._widened(raw, I64)
 
     def __setitem__(self, offset: Int | int, value: N | float) -> None:
-        raw = self._narrowed(value) if isinstance(value, Value) else self._element(value)
+        if isinstance(value, Value):
+            raw = self._narrowed(value)
+        elif self._is_half:
+            raw = self._element(int(np.array(value, self.dtype).view(np.int16)))
+        else:
+            raw = self._element(value)
         self.builder.store(raw, (self + offset).raw, align=1)
 
     def load(self, lanes: int, mask: Mask | None = None) -> N:
@@ -107,15 +121,17 @@ class Pointer(Value, Generic[N]):
         return Mask(self.builder, self.builder.extract_value(outcome, 1))
 
     def _widened(self, raw: Any, wide: ir.Type) -> N:
-        if self._kind is Int:
+        if self._is_half:
+            raw = from_half(Int(self.builder, raw), self.dtype).raw
+        elif self._kind is Int:
             extend = self.builder.sext if self.dtype.kind == "i" else self.builder.zext
             too_wide = isinstance(wide, ir.VectorType) and self.dtype.itemsize > 4
             raw = raw if too_wide else extend(raw, wide)
         return self._kind(self.builder, raw)
 
     def _narrowed(self, value: Value) -> Any:
-        if self._kind is Float:
-            return value.raw
+        if isinstance(value, Float):
+            return to_half(value, self.dtype) if self._is_half else value.raw
         kind = ir.VectorType(self._element, value.lanes) if value.lanes else self._element
         width = (value.raw.type.element if value.lanes else value.raw.type).width
         resize = self.builder.trunc if width > self._element.width else self.builder.sext

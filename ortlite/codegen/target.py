@@ -19,11 +19,19 @@ class Target:
     registers: int
     dense_rows: int  # the dense register tile is dense_rows by dense_vectors
     dense_vectors: int
+    features: frozenset[str] = frozenset()  # the instruction sets that kernels may ask for
+
+    def has(self, feature: str) -> bool:
+        """Whether to use an instruction set, by LLVM's name. If not, a portable form stands in."""
+        return feature in self.features and host_features().get(feature, False)
 
 
-AVX512 = Target("avx512", lanes=16, registers=32, dense_rows=6, dense_vectors=4)
-AVX2 = Target("avx2", lanes=8, registers=16, dense_rows=6, dense_vectors=2)
-NEON = Target("neon", lanes=4, registers=32, dense_rows=6, dense_vectors=4)
+_AVX2_FEATURES = frozenset({"avx2", "f16c"})
+_AVX512_FEATURES = _AVX2_FEATURES | {"avx512f"}
+
+AVX512 = Target("avx512", 16, 32, dense_rows=6, dense_vectors=4, features=_AVX512_FEATURES)
+AVX2 = Target("avx2", 8, 16, dense_rows=6, dense_vectors=2, features=_AVX2_FEATURES)
+NEON = Target("neon", 4, 32, dense_rows=6, dense_vectors=4)
 TARGETS = (AVX512, AVX2, NEON)
 
 _override: Target | None = None

@@ -117,7 +117,8 @@ class Value:
     def with_lane(self, index: int, scalar: Self) -> Self:
         return self.like(self.builder.insert_element(self.raw, scalar.raw, I32(index)))
 
-    def _retyped(self, element: ir.Type) -> Any:
+    def retyped(self, element: ir.Type) -> Any:
+        """The LLVM type of this many `element`s."""
         return ir.VectorType(element, self.lanes) if self.lanes else element
 
     def _call(self, name: str, *others: Value | float) -> Self:
@@ -236,14 +237,14 @@ class Int(Number):
         return self.like(intrinsic(self.builder, "cttz.i64", I64, [self.raw, I1(0)]))
 
     def to_float(self) -> Float:
-        return Float(self.builder, self.builder.sitofp(self.raw, self._retyped(F32)))
+        return Float(self.builder, self.builder.sitofp(self.raw, self.retyped(F32)))
 
     def to_float64(self) -> Float:
-        return Float(self.builder, self.builder.sitofp(self.raw, self._retyped(F64)))
+        return Float(self.builder, self.builder.sitofp(self.raw, self.retyped(F64)))
 
     def as_float(self) -> Float:
         """The float32 vector that has these bits."""
-        return Float(self.builder, self.builder.bitcast(self.raw, self._retyped(F32)))
+        return Float(self.builder, self.builder.bitcast(self.raw, self.retyped(F32)))
 
 
 class Float(Number):
@@ -274,11 +275,11 @@ class Float(Number):
 
     def widened(self) -> Float:
         """As float64, which mixes only with float64 and with Python's numbers."""
-        return self.like(self.builder.fpext(self.raw, self._retyped(F64)))
+        return self.like(self.builder.fpext(self.raw, self.retyped(F64)))
 
     def narrowed(self) -> Float:
         """As float32, which it may be already."""
-        kind = self._retyped(F32)
+        kind = self.retyped(F32)
         return self if self.raw.type == kind else self.like(self.builder.fptrunc(self.raw, kind))
 
     def opaque(self) -> Float:
@@ -312,4 +313,4 @@ class Float(Number):
 
     def as_bits(self) -> Int:
         """The 32-bit integer vector that has these bits."""
-        return Int(self.builder, self.builder.bitcast(self.raw, self._retyped(I32)))
+        return Int(self.builder, self.builder.bitcast(self.raw, self.retyped(I32)))

@@ -26,7 +26,7 @@ from ortlite.kernels.cpu.products.tiles import BLOCK, GROUP, ROW_SCALE, dense_ti
 from ortlite.kernels.cpu.products.vector_tiles import dense_vector_tile, sparse_vector_tile
 from ortlite.kernels.cpu.tiling import ITEM, even_piece
 from ortlite.plan.views import View
-from ortlite.sparse.host import as_csr, count_nonzeros, densify
+from ortlite.sparse.host import as_csr, count_nonzeros, densify, with_values
 
 # A chunk's output rows are sorted together, and it is the least that a task takes.
 _SMALL_CHUNK, _LARGE_CHUNK = 128, 768
@@ -84,7 +84,7 @@ def pack(
     zeros: Zeros = Zeros.PRUNED,
     chunk: int = 0,
 ) -> PackedWeight:
-    """Pack a float32 matrix that is rows by depth, or depth by rows if `transposed`.
+    """Pack a float matrix that is rows by depth, or depth by rows if `transposed`.
 
     It is packed sparse if `sparse` allows that, and it pays or its zeros must not be multiplied.
     `chunk` is at most 768.
@@ -95,6 +95,10 @@ def pack(
         and matrix.T.flags.c_contiguous
     ):
         matrix, transposed = matrix.T, not transposed
+    if isinstance(matrix, SparseTensor):
+        matrix = with_values(matrix, matrix.values.numpy().astype(np.float32, copy=False))
+    else:
+        matrix = matrix.astype(np.float32, copy=False)
     density = count_nonzeros(matrix) / math.prod(matrix.shape)
     share, needed = f"{1 - density:.0%} zeros", f"{1 - BREAK_EVEN_DENSITY:.0%}"
     weight: PackedWeight
