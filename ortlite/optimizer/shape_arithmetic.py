@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.registry import find_kernel
 from ortlite.optimizer.simplify.fold_constants import is_random
 
@@ -26,7 +26,7 @@ def shape_arithmetic(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if node.domain or node.device != "cpu" or is_random(node) or find_kernel(node) is None:
             continue
-        if isinstance(node, FusedNode):  # Its inputs do not list its packed weights.
+        if isinstance(node, KernelNode):  # Its inputs do not list its packed weights.
             continue
         if not all(_is_numeric(name, graph) for name in node.outputs if name):
             continue

@@ -67,7 +67,7 @@ class Operation(ABC):
 
 
 @dataclass(eq=False, kw_only=True)
-class FusedNode(Node):
+class KernelNode(Node):
     """One operation in place of the nodes in `origin`, which remain as its NumPy twin.
 
     They read this node's inputs, the operation's unpacked weights and `literals`.

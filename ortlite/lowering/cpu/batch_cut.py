@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ortlite.framework.arrays import Shape
 from ortlite.graph.ir import Node
-from ortlite.kernels.cpu.operation import FusedNode, InputAxes
+from ortlite.kernels.cpu.operation import InputAxes, KernelNode
 from ortlite.lowering.cpu.rearranging import rearranged_axes
 from ortlite.plan.views import UnbindableError
 
@@ -74,6 +74,6 @@ def _input_axes(
     if axis is None:
         return [None] * count
     operands = [values[name] if name else None for name in node.inputs]
-    if isinstance(node, FusedNode):
+    if isinstance(node, KernelNode):
         return node.operation.input_axes([values[name].ndim for name in node.inputs], axis)
     return rearranged_axes(node, operands, values[result], axis)

@@ -11,7 +11,7 @@ from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Node
 from ortlite.kernels.cpu.binder import Binder, Binding
 from ortlite.kernels.cpu.layout.integer_inputs import Lookup
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.lowering.cpu.batch_cut import BatchCut
 from ortlite.lowering.cpu.nesting import nested_stage
@@ -32,7 +32,7 @@ _RECOMPUTING = 16  # Computing a byte again costs as much as reading this many.
 
 def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads: int) -> int:
     """How many items make a piece; 0 if the batch is better left whole."""
-    names = [node.outputs[0] for node in cut.nodes if isinstance(node, FusedNode)]
+    names = [node.outputs[0] for node in cut.nodes if isinstance(node, KernelNode)]
     results = [(values[name], axis) for name in names if (axis := cut.axes[name]) is not None]
     if not results:
         return 0
@@ -54,7 +54,7 @@ def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads
 
 def _shared_bytes(node: Node, cut: BatchCut, values: Mapping[str, Any]) -> int:
     """What every piece reads or computes again. Its own results should be at least as much."""
-    if not isinstance(node, FusedNode):
+    if not isinstance(node, KernelNode):
         return _copied_bytes(node, cut, values)
     total = sum(weight.nbytes for weight in node.operation.weights().values())
     if cut.axes[result := node.outputs[0]] is None:

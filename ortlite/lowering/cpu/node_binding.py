@@ -13,7 +13,7 @@ import numpy.typing as npt
 from ortlite.framework.arrays import Shape
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.operation import FusedNode, Pattern
+from ortlite.kernels.cpu.operation import KernelNode, Pattern
 from ortlite.kernels.dispatch import prepare
 from ortlite.lowering.cpu.rearranging import (
     rearrange,
@@ -40,10 +40,10 @@ class NodeBinder:
     def __init__(self, graph: Graph, once: set[Node]) -> None:
         """`once` holds the nodes that are shape arithmetic."""
         self._graph = graph
-        self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, FusedNode)}
+        self._prepared = {n: prepare(n) for n in graph.nodes if not isinstance(n, KernelNode)}
         self.data_inputs: dict[Node, list[str]] = {}
         for node in graph.nodes:
-            moved = node.inputs if isinstance(node, FusedNode) else rearranged_inputs(node, graph)
+            moved = node.inputs if isinstance(node, KernelNode) else rearranged_inputs(node, graph)
             self.data_inputs[node] = [] if node in once else moved
         self.dtypes = self._data_types()
         self._patterns = self._repeated_patterns()
@@ -71,7 +71,7 @@ class NodeBinder:
             else:
                 results = self._bind_node(node, binder, repeats, operands)
             values.update(zip(node.outputs, results, strict=True))
-            if isinstance(node, FusedNode):
+            if isinstance(node, KernelNode):
                 stage_ends.append(len(binder.stages))
         return stage_ends
 
@@ -84,7 +84,7 @@ class NodeBinder:
         return repeats.bind(form, operands[:count], pattern.addresses, bind)
 
     def _bind_afresh(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
-        if isinstance(node, FusedNode):
+        if isinstance(node, KernelNode):
             leaves = node.outputs[0] in self._graph.outputs
             return [node.operation.bind(binder, operands, leaves=leaves)]
         prepared, count = self._prepared[node], len(self.data_inputs[node])
@@ -99,7 +99,7 @@ class NodeBinder:
         for node, names in self.data_inputs.items():
             for position, name in enumerate(names):
                 wanted: npt.DTypeLike = np.float32
-                if isinstance(node, FusedNode):
+                if isinstance(node, KernelNode):
                     wanted = node.operation.input_type(position)
                 dtypes[name] = wanted if dtypes.get(name, wanted) == wanted else np.float32
         return dtypes
@@ -108,7 +108,7 @@ class NodeBinder:
         """For the nodes that have a like in the region. Each form is a number, quick to hash."""
         alike: defaultdict[Hashable, dict[Node, Pattern]] = defaultdict(dict)
         for node in self._graph.nodes:
-            if isinstance(node, FusedNode):
+            if isinstance(node, KernelNode):
                 pattern = node.operation.pattern()
                 kind: Hashable = (type(node.operation), node.outputs[0] in self._graph.outputs)
             else:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.optimizer.fuse.fusion import is_dense
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
@@ -47,7 +47,7 @@ def _native_nodes(graph: Graph, consumers: defaultdict[str, list[Node]]) -> set[
         moved = moved if all(is_dense(name, graph) for name in moved) else []
         if node.op_type == "GatherElements" and node.inputs[-1] not in known:
             continue  # New indices would need a new binding.
-        if isinstance(node, FusedNode) or not computed.isdisjoint(moved):
+        if isinstance(node, KernelNode) or not computed.isdisjoint(moved):
             native.add(node)
             computed.update(node.outputs)
         elif moved and node.op_type != "Concat":

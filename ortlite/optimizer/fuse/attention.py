@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.elementwise.operation import Elementwise
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.products.attention import Attention
 from ortlite.kernels.cpu.products.matmul import DynamicProduct
 from ortlite.optimizer.fuse.fusion import fused, private_producers, replace
@@ -18,7 +18,7 @@ def fuse_attention(graph: Graph) -> None:
         if weighting is None or weighting.epilogue or last.inputs[0] == last.inputs[1]:
             continue
         middle = producers.get(last.inputs[0])
-        if not isinstance(middle, FusedNode) or not isinstance(middle.operation, Elementwise):
+        if not isinstance(middle, KernelNode) or not isinstance(middle.operation, Elementwise):
             continue
         if middle.operation.expression.axis != -1 or len(middle.inputs) != 1:
             continue
@@ -33,6 +33,6 @@ def fuse_attention(graph: Graph) -> None:
 
 
 def _plain_product(node: Node) -> DynamicProduct | None:
-    if isinstance(node, FusedNode) and isinstance(node.operation, DynamicProduct):
+    if isinstance(node, KernelNode) and isinstance(node.operation, DynamicProduct):
         return node.operation if node.operation.gemm is None else None
     return None

@@ -19,7 +19,7 @@ from ortlite.kernels.cpu.elementwise.expression import (
     translate,
 )
 from ortlite.kernels.cpu.elementwise.operation import Elementwise
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.products.multiply import Product
 from ortlite.optimizer.fuse.fusion import candidates, fused, is_dense, is_float32, replace
 
@@ -126,7 +126,7 @@ class _Fuser:
         self.replacements.update({member: [] for member in nodes})
         self.replacements[nodes[-1]] = [*before, node]
 
-    def _product_before(self, group: _Group) -> FusedNode | None:
+    def _product_before(self, group: _Group) -> KernelNode | None:
         """The latest product that only this group reads."""
         if group.axis is not None:
             return None
@@ -134,7 +134,7 @@ class _Fuser:
             producer
             for node in group.nodes
             for name in node.inputs
-            if isinstance(producer := self._producers.get(name), FusedNode)
+            if isinstance(producer := self._producers.get(name), KernelNode)
             and isinstance(producer.operation, Product)
             and producer.operation.epilogue is None
             and name not in self._graph.outputs

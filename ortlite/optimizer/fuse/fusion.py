@@ -1,4 +1,4 @@
-"""What the passes that make FusedNodes share."""
+"""What the passes that make KernelNodes share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.operation import FusedNode, Operation
+from ortlite.kernels.cpu.operation import KernelNode, Operation
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.sparse.weights import skips_absent
@@ -21,7 +21,7 @@ def candidates(graph: Graph) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if not (node.domain or node.device != "cpu" or node in once or isinstance(node, FusedNode))
+        if not (node.domain or node.device != "cpu" or node in once or isinstance(node, KernelNode))
     ]
 
 
@@ -42,12 +42,12 @@ def zeros_of(node: Node) -> Zeros:
 
 def fused(
     main: Node, nodes: Sequence[Node], inputs: Sequence[str], operation: Operation, graph: Graph
-) -> FusedNode:
+) -> KernelNode:
     """A node, named after `main`, that gives the last of `nodes`' output. They may be fused too."""
     origin: list[Node] = []
     literals = {}
     for node in nodes:
-        if isinstance(node, FusedNode):
+        if isinstance(node, KernelNode):
             origin += node.origin
             literals.update(node.literals)
             continue
@@ -55,7 +55,7 @@ def fused(
         origin.append(node)
         unlisted = set(node.inputs) - {*inputs, *operation.weights()}
         literals.update({name: graph.constants[name] for name in unlisted & graph.constants.keys()})
-    return FusedNode(
+    return KernelNode(
         main.op_type,
         list(inputs),
         nodes[-1].outputs[:1],

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.layout.integer_inputs import INTEGER_TYPES, IntegerCast, Lookup
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.optimizer.fuse.fusion import (
     candidates,
     fused,
@@ -56,7 +56,7 @@ def _read_by_kernels(graph: Graph) -> set[str]:
     """The values that reach a generated kernel as they are, or as views."""
     names: set[str] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node, FusedNode):
+        if isinstance(node, KernelNode):
             names.update(node.inputs)
         elif not names.isdisjoint(node.outputs):
             names.update(rearranged_inputs(node, graph))

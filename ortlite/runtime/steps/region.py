@@ -11,7 +11,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.workspace import TimedParts, Workspaces
 from ortlite.lowering.cpu.region_binding import BoundRegion, RegionBinder
 from ortlite.optimizer.settings import Settings
@@ -39,7 +39,7 @@ class Region(Step):
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self._graph, self._settings, self._workspaces = graph, settings, workspaces
         self._once = [node for node in graph.nodes if node in once]
-        self._fused = [node for node in graph.nodes if isinstance(node, FusedNode)]
+        self._fused = [node for node in graph.nodes if isinstance(node, KernelNode)]
         self._binder = RegionBinder(graph, once, settings.threads)
         self._rows = self._generated_rows()
         self._bindings: dict[Hashable, BoundRegion | None] = {}
@@ -157,7 +157,7 @@ def _make_room(bindings: dict[Hashable, BoundRegion | None]) -> None:
         count, total = count - 1, total - size
 
 
-def _row(node: FusedNode, graph: Graph) -> ExplainRow:
+def _row(node: KernelNode, graph: Graph) -> ExplainRow:
     packed = node.operation.weights()
     others = {name: graph.constants[name] for name in node.inputs if name in graph.constants}
     main = next(iter(packed.values()), None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph
-from ortlite.kernels.cpu.operation import FusedNode
+from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.steps.numpy_step import NumpyStep
@@ -45,7 +45,7 @@ class Twin:
     ) -> None:
         self.lacks_weights = False
         match graph.nodes:
-            case [FusedNode() as node]:
+            case [KernelNode() as node]:
                 weights = node.operation.unpacked()
                 self.lacks_weights = obstacle is Obstacle.EMPTY and bool(weights)
                 if self.lacks_weights:  # They reach no result, so only their shapes are kept.
@@ -55,7 +55,7 @@ class Twin:
                 graph = dataclasses.replace(graph, nodes=node.origin, constants=constants)
         steps = [
             region(graph.part([node], node.outputs))
-            if isinstance(node, FusedNode)
+            if isinstance(node, KernelNode)
             else NumpyStep(node, graph, settings, obstacle.value)
             for node in graph.nodes
         ]
