@@ -50,6 +50,11 @@ class Node:
     name: str = ""
     device: str = "cpu"
     written_as: str = ""  # the model's operator, if a pass has put an equivalent in its place
+    refusal: str = ""  # why generated kernels do not take it, if a pass has found a cause
+
+    @property
+    def is_random(self) -> bool:
+        return self.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
 
     def subgraphs(self) -> Iterator[Graph]:
         return (value for value in self.attributes.values() if isinstance(value, Graph))

@@ -1,6 +1,10 @@
-"""The passes, in the order in which they run."""
+"""The passes in their order, with what each needs of those before it."""
 
 from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
@@ -12,51 +16,65 @@ from ortlite.optimizer.fuse.elementwise import fuse_elementwise
 from ortlite.optimizer.fuse.integer_inputs import fuse_integer_inputs
 from ortlite.optimizer.fuse.products import fuse_products
 from ortlite.optimizer.fuse.windows import fuse_windows
-from ortlite.optimizer.placement import place_on_device
-from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.simplify.cleanup import clean_up
 from ortlite.optimizer.simplify.convolution_scales import fold_convolution_scales
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
-from ortlite.optimizer.simplify.densify import densify_constants
 from ortlite.optimizer.simplify.plain_weights import make_weights_plain
 from ortlite.optimizer.simplify.product_scales import move_product_scales
-from ortlite.optimizer.simplify.sparse_rows import store_weights_by_rows
 from ortlite.optimizer.simplify.window_padding import fold_window_padding
 
 
-def optimize(graph: Graph, settings: Settings) -> None:
-    """Rewrite one level of a graph in place. A subgraph has its turn when it is planned."""
-    if settings.optimize:
-        lower_relay(graph)
-    if not settings.sparse_kernels:
-        densify_constants(graph)
-    if settings.optimize:
-        _simplify(graph)
-    if settings.device != "cpu":
-        place_on_device(graph, settings.device)
-    if settings.optimize:
-        _fuse(graph, settings)
+class State(enum.Flag):
+    """What can be true of a graph between two passes."""
+
+    NOTHING = 0
+    LEAN = enum.auto()  # An output depends on every node, so counts of readers are true.
+    BASIC = enum.auto()  # Composite operators are spelled in basic ones.
+    FOLDED = enum.auto()  # What follows from constants is a constant.
+    NO_BATCH_NORMS = enum.auto()  # They are plain arithmetic.
+    SCALES_FOLDED = enum.auto()  # No later pass multiplies a weight, so whole numbers stay whole.
+    BARE_GEMMS = enum.auto()  # A float32 Gemm has no alpha, beta or bias.
+    PRODUCTS = enum.auto()  # Products are fused nodes.
+    WINDOWS = enum.auto()  # So are convolutions and poolings.
+    GROUPS = enum.auto()  # So is elementwise work.
 
 
-def _simplify(graph: Graph) -> None:
-    """The rewrites that suit every device."""
-    spell_composites(graph)
-    clean_up(graph)
-    make_weights_plain(graph)
-    expand_batch_normalization(graph)
-    fold_convolution_scales(graph)
-    lower_quantization(graph)  # after that, which would spoil its whole-number weights
-    fold_window_padding(graph)
-    remove_dead_code(graph)
+class Pass(NamedTuple):
+    """Rewrites one level of a graph in place. It keeps every state but those that it `spoils`."""
+
+    run: Callable[[Graph], None]
+    needs: State = State.NOTHING
+    gives: State = State.NOTHING
+    spoils: State = State.NOTHING
 
 
-def _fuse(graph: Graph, settings: Settings) -> None:
-    """Give what is left on the CPU to generated kernels."""
-    move_product_scales(graph)
-    fuse_products(graph, settings)
-    store_weights_by_rows(graph)
-    fuse_windows(graph, settings)
-    fuse_elementwise(graph)
-    fuse_attention(graph)
-    fuse_integer_inputs(graph)
-    remove_dead_code(graph)
+# Before sparse constants may be made dense, since these operators make such constants.
+EXPAND = (Pass(lower_relay, spoils=State.LEAN),)
+
+# The rewrites that suit every device.
+SIMPLIFY = (
+    Pass(spell_composites, gives=State.BASIC, spoils=State.FOLDED | State.LEAN),
+    Pass(clean_up, gives=State.FOLDED | State.LEAN),
+    Pass(make_weights_plain, needs=State.BASIC | State.FOLDED),
+    Pass(expand_batch_normalization, needs=State.FOLDED, gives=State.NO_BATCH_NORMS),
+    Pass(fold_convolution_scales, State.NO_BATCH_NORMS | State.LEAN, gives=State.SCALES_FOLDED),
+    Pass(lower_quantization, needs=State.SCALES_FOLDED, spoils=State.LEAN),
+    Pass(fold_window_padding, needs=State.FOLDED, spoils=State.LEAN),
+    Pass(remove_dead_code, gives=State.LEAN),
+)
+
+FUSE = (
+    Pass(move_product_scales, needs=State.LEAN, gives=State.BARE_GEMMS),
+    Pass(fuse_products, needs=State.BARE_GEMMS, gives=State.PRODUCTS),
+    Pass(fuse_windows, needs=State.FOLDED, gives=State.WINDOWS),
+    Pass(fuse_elementwise, needs=State.PRODUCTS | State.WINDOWS | State.LEAN, gives=State.GROUPS),
+    Pass(fuse_attention, needs=State.GROUPS),
+    Pass(fuse_integer_inputs, needs=State.GROUPS),
+    Pass(remove_dead_code, gives=State.LEAN),
+)
+
+
+def run_passes(passes: Iterable[Pass], graph: Graph) -> None:
+    """A subgraph has its turn when it is planned."""
+    for each in passes:
+        each.run(graph)

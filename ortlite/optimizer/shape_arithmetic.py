@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 
+from ortlite.graph.fused import FusedNode
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.registry import find_kernel
-from ortlite.optimizer.simplify.fold_constants import is_random
 
 SHAPE_READERS = ("Shape", "Size")
 
@@ -24,9 +23,9 @@ def shape_arithmetic(graph: Graph) -> set[Node]:
     known: set[str] = set()
     nodes = set()
     for node in graph.nodes:
-        if node.domain or node.device != "cpu" or is_random(node) or find_kernel(node) is None:
+        if node.domain or node.device != "cpu" or node.is_random or find_kernel(node) is None:
             continue
-        if isinstance(node, KernelNode):  # Its inputs do not list its packed weights.
+        if isinstance(node, FusedNode):
             continue
         if not all(_is_numeric(name, graph) for name in node.outputs if name):
             continue

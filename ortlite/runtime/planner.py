@@ -6,10 +6,13 @@ import functools
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.workspace import Workspaces
+from ortlite.lowering.cpu.operations import lower_to_cpu
 from ortlite.lowering.cpu.phases import phases
-from ortlite.optimizer.pipeline import optimize
+from ortlite.lowering.device.placement import place_on_device
+from ortlite.optimizer.pipeline import EXPAND, FUSE, SIMPLIFY, run_passes
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
+from ortlite.optimizer.simplify.densify import densify_constants
 from ortlite.runtime.steps.control_flow import control_flow_step
 from ortlite.runtime.steps.device_steps import DeviceSteps
 from ortlite.runtime.steps.numpy_step import NumpyStep
@@ -20,7 +23,7 @@ from ortlite.runtime.steps.step import Step
 
 def plan(graph: Graph, settings: Settings) -> Program:
     """Optimize `graph` in place and choose its steps. The program does not keep the graph."""
-    optimize(graph, settings)
+    _rewrite(graph, settings)
     on_device = DeviceSteps(graph, settings)
     once, workspaces = shape_arithmetic(graph), Workspaces(settings.threads)
     needed = set(graph.outputs)
@@ -39,6 +42,20 @@ def plan(graph: Graph, settings: Settings) -> Program:
         steps[:0] = made
         needed.update(name for step in made for name in step.inputs)
     return Program(steps, graph.constants, graph.outputs)
+
+
+def _rewrite(graph: Graph, settings: Settings) -> None:
+    if settings.optimize:
+        run_passes(EXPAND, graph)
+    if not settings.sparse_kernels:
+        densify_constants(graph)
+    if settings.optimize:
+        run_passes(SIMPLIFY, graph)
+    if settings.device != "cpu":
+        place_on_device(graph, settings.device)
+    if settings.optimize:
+        run_passes(FUSE, graph)
+        lower_to_cpu(graph, settings)
 
 
 def _node_step(node: Node, graph: Graph, settings: Settings) -> Step:

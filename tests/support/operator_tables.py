@@ -4,11 +4,11 @@ from pathlib import Path
 
 from ortlite.graph.ir import Node
 from ortlite.kernels import registry
-from ortlite.kernels.cpu.elementwise import expression
 from ortlite.kernels.device.operators import find_operator
 from ortlite.kernels.reference import REFERENCE_OPERATORS
 from ortlite.lowering.cpu import rearranging
 from ortlite.optimizer.expand import composites
+from ortlite.optimizer.fuse import translation
 from tests.support import backend_cases
 from tests.support.operator_cases import operator_versions
 
@@ -30,7 +30,7 @@ def _families():
     views += rearranging._COPIES
     return {
         "Sparse": registry.operators("sparse"),
-        "Generated": {("", op_type) for op_type in (*expression.OPERATORS, *views, *FUSED)}
+        "Generated": {("", op_type) for op_type in (*translation.OPERATORS, *views, *FUSED)}
         | composites._SPELLINGS.keys(),
         "Device": {
             (domain, op_type)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from ortlite.graph.ir import Constant, Node
+from ortlite.graph.fused import FusedNode
+from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.plan.views import UnbindableError, View
@@ -30,7 +31,7 @@ class Pattern(NamedTuple):
 
 
 class Operation(ABC):
-    """Work with one float32 result, for any shapes and strides."""
+    """Work with one result, for any shapes and strides."""
 
     reason = "generated vector kernel"  # for explain()
 
@@ -48,7 +49,7 @@ class Operation(ABC):
         An input may lack the axis, or broadcast along it. Raises UnbindableError if positions
         along `axis` depend on each other.
         """
-        raise UnbindableError
+        raise UnbindableError("the operation cannot be cut into pieces")
 
     def input_type(self, position: int) -> npt.DTypeLike:
         return np.float32
@@ -67,12 +68,10 @@ class Operation(ABC):
 
 
 @dataclass(eq=False, kw_only=True)
-class KernelNode(Node):
-    """One operation in place of the nodes in `origin`, which remain as its NumPy twin.
+class KernelNode(FusedNode):
+    """A fused node with its operation. The nodes in `origin` remain as its NumPy twin.
 
-    They read this node's inputs, the operation's unpacked weights and `literals`.
+    Its inputs no longer list the weights that the operation has packed.
     """
 
     operation: Operation
-    origin: list[Node]
-    literals: dict[str, Constant] = field(default_factory=dict)

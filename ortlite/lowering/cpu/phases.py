@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import KernelNode
-from ortlite.optimizer.fuse.fusion import is_dense
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
+from ortlite.optimizer.rewriting import is_dense
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
 
 

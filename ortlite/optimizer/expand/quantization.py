@@ -27,7 +27,7 @@ from ortlite.kernels.numpy.quantized import (
     rescaling,
 )
 from ortlite.kernels.sparse.reductions import sum_entries
-from ortlite.optimizer.expand.emitter import Emitter
+from ortlite.optimizer.emitter import Emitter
 from ortlite.optimizer.simplify.cleanup import clean_up
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)

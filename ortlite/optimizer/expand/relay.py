@@ -16,7 +16,7 @@ from ortlite.kernels.numpy.relay_sparse import read_filters, read_matrix, withou
 from ortlite.kernels.numpy.relay_unary import DOMAIN
 from ortlite.kernels.sparse.entries import dense
 from ortlite.kernels.sparse.weights import RELAY_PRODUCTS
-from ortlite.optimizer.expand.emitter import Emitter
+from ortlite.optimizer.emitter import Emitter
 from ortlite.sparse.host import from_linear_entries, linear_entries, transposed
 
 _NAMESAKES = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sigmoid", "sin", "sqrt", "tanh")

@@ -12,7 +12,7 @@ from ortlite.graph.facts import Facts, Sizes, Unknown, require
 from ortlite.graph.inference import infer_node, infer_types
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.dispatch import prepare
-from ortlite.optimizer.expand.emitter import Emitter
+from ortlite.optimizer.emitter import Emitter
 
 # Takes the Speller, the inputs' names ("" if left out) and, by keyword, the attributes, as the
 # operator's NumPy kernel does. Gives the first outputs' names, or raises Unknown to keep the node.

@@ -10,18 +10,18 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import TensorProto
 
+from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node, ValueType
-from ortlite.kernels.cpu.elementwise.expression import (
-    can_express,
+from ortlite.optimizer.fuse.fusion import fused
+from ortlite.optimizer.fuse.translation import (
+    OPERATORS,
     data_inputs,
     reduced_axis,
     reduces,
     translate,
+    why_inexpressible,
 )
-from ortlite.kernels.cpu.elementwise.operation import Elementwise
-from ortlite.kernels.cpu.operation import KernelNode
-from ortlite.kernels.cpu.products.multiply import Product
-from ortlite.optimizer.fuse.fusion import candidates, fused, is_dense, is_float32, replace
+from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replace
 
 _MOST_INPUTS = 64  # of all a group's nodes together; it bounds a kernel's size and arguments
 _CAST_OPSET = 13
@@ -36,18 +36,23 @@ class _Group:
 
 
 def fuse_elementwise(graph: Graph) -> None:
-    nodes = [
-        node
-        for node in candidates(graph)
-        if can_express(node, graph)
-        and len(node.inputs) <= _MOST_INPUTS
-        and all(is_dense(name, graph) for name in data_inputs(node))
-    ]
+    nodes = [node for node in candidates(graph) if node.op_type in OPERATORS]
+    for node in nodes:
+        node.refusal = why_inexpressible(node, graph) or _why_unsuited(node, graph)
+    nodes = [node for node in nodes if not node.refusal]
     reread = {name for group in _groups(nodes, graph, set()) for name in _reread(group, graph)}
     fuser = _Fuser(graph)
     for group in _groups(nodes, graph, reread):
         fuser.fuse(group)
     replace(graph, fuser.replacements)
+
+
+def _why_unsuited(node: Node, graph: Graph) -> str:
+    if len(node.inputs) > _MOST_INPUTS:
+        return f"generated kernels take at most {_MOST_INPUTS} operands"
+    if not all(is_dense(name, graph) for name in data_inputs(node)):
+        return "generated kernels take no sparse operand of this operator"
+    return ""
 
 
 def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
@@ -68,6 +73,7 @@ def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
             or sum(len(member.inputs) for member in [node, *group.nodes]) > _MOST_INPUTS
         ):
             if not is_float32([output], graph):
+                node.refusal = "generated kernels store no booleans, and this one must be stored"
                 continue
             groups.append(group := _Group())
         group.nodes.insert(0, node)
@@ -110,23 +116,25 @@ class _Fuser:
             smooth=all(reader.op_type == "Softmax" for reader in readers) and bool(readers),
         )
         if not operands or [node.op_type for node in nodes] == ["Cast"]:
+            for member in nodes:
+                member.refusal = "alone, it is too little work for a generated kernel"
             return
         before: list[Node] = []
         restored: list[Node] = []
         inputs = [self._float_operand(name, before, restored) for name in operands]
         if product is None:
             main = next((node for node in nodes if reduces(node)), nodes[-1])
-            node = fused(main, restored + nodes, inputs, Elementwise(expression), graph)
+            node = fused(Work.ELEMENTWISE, main, restored + nodes, inputs, graph)
+            node.expression = expression
         else:
-            assert isinstance(product.operation, Product)
-            product.operation.epilogue = Elementwise(expression)
             inputs = product.inputs + inputs[1:]
-            node = fused(product, [product, *restored, *nodes], inputs, product.operation, graph)
+            node = fused(product.work, product.head, [product, *restored, *nodes], inputs, graph)
+            node.epilogue = expression
             self.replacements[product] = []
         self.replacements.update({member: [] for member in nodes})
         self.replacements[nodes[-1]] = [*before, node]
 
-    def _product_before(self, group: _Group) -> KernelNode | None:
+    def _product_before(self, group: _Group) -> FusedNode | None:
         """The latest product that only this group reads."""
         if group.axis is not None:
             return None
@@ -134,9 +142,8 @@ class _Fuser:
             producer
             for node in group.nodes
             for name in node.inputs
-            if isinstance(producer := self._producers.get(name), KernelNode)
-            and isinstance(producer.operation, Product)
-            and producer.operation.epilogue is None
+            if isinstance(producer := self._producers.get(name), FusedNode)
+            and producer.takes_epilogue
             and name not in self._graph.outputs
             and all(reader in group.nodes for reader in self._consumers[name])
         ]

@@ -6,19 +6,13 @@ import dataclasses
 
 import numpy as np
 
+from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.layout.integer_inputs import INTEGER_TYPES, IntegerCast, Lookup
-from ortlite.kernels.cpu.operation import KernelNode
-from ortlite.optimizer.fuse.fusion import (
-    candidates,
-    fused,
-    is_dense,
-    is_float32,
-    private_producers,
-    replace,
-)
+from ortlite.optimizer.fuse.fusion import fused
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
+from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, private_producers, replace
 
+_INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 _VIEWS = ("Unsqueeze", "Squeeze", "Reshape", "Flatten", "Expand")
 
 
@@ -32,11 +26,11 @@ def fuse_integer_inputs(graph: Graph) -> None:
             continue
         integers = node.inputs[-1]
         dtype = graph.type_of(integers).dtype
-        if dtype is None or dtype not in INTEGER_TYPES or not is_float32(node.outputs, graph):
+        if dtype is None or dtype not in _INTEGER_TYPES or not is_float32(node.outputs, graph):
             continue
         if node.op_type == "Gather":
             if _is_embedding(node, graph) and is_dense(integers, graph):
-                replacements[node] = [fused(node, [node], node.inputs, Lookup(dtype), graph)]
+                replacements[node] = [fused(Work.LOOKUP, node, [node], node.inputs, graph)]
             continue
         chain: list[Node] = []
         while (view := producers.get(integers)) and view in views:
@@ -45,10 +39,7 @@ def fuse_integer_inputs(graph: Graph) -> None:
         if integers in graph.inputs and is_dense(integers, graph):
             replacements.update({view: [] for view in chain})
             cast, *after = _cast_first(node, chain, graph)
-            replacements[node] = [
-                fused(cast, [cast], [integers], IntegerCast(dtype), graph),
-                *after,
-            ]
+            replacements[node] = [fused(Work.CONVERSION, cast, [cast], [integers], graph), *after]
     replace(graph, replacements)
 
 
@@ -56,7 +47,7 @@ def _read_by_kernels(graph: Graph) -> set[str]:
     """The values that reach a generated kernel as they are, or as views."""
     names: set[str] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node, KernelNode):
+        if isinstance(node, FusedNode):
             names.update(node.inputs)
         elif not names.isdisjoint(node.outputs):
             names.update(rearranged_inputs(node, graph))

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node
-from ortlite.optimizer.simplify.fold_constants import is_random
-from ortlite.optimizer.simplify.renaming import copy_of, redirect
+from ortlite.optimizer.renaming import copy_of, redirect
 
 _SMALL = 64  # elements: enough for the scalars and shapes that exporters repeat
 
@@ -25,7 +24,7 @@ def merge_duplicates(graph: Graph) -> None:
     nodes = []
     for node in graph.nodes:
         redirect(node, originals)
-        first = node if is_random(node) else first_nodes.setdefault(_computation(node), node)
+        first = node if node.is_random else first_nodes.setdefault(_computation(node), node)
         if first is node:
             nodes.append(node)
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ortlite.graph.ir import Graph
-from ortlite.optimizer.simplify.renaming import copy_of
+from ortlite.optimizer.renaming import copy_of
 
 
 def fold_branches(graph: Graph) -> None:

@@ -18,11 +18,10 @@ from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
 from ortlite.kernels.sparse.elementwise import BINARY, UNARY
-from ortlite.optimizer.simplify.renaming import redirect
+from ortlite.optimizer.renaming import redirect
 
 _NODE_GROWTH = 1 << 20  # by how many elements a node's results may outgrow its operands
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MOVES_ENTRIES = (
     "Concat",
     "Flatten",
@@ -33,10 +32,6 @@ _MOVES_ENTRIES = (
     "Transpose",
     "Unsqueeze",
 )
-
-
-def is_random(node: Node) -> bool:
-    return node.op_type.startswith(_RANDOM)
 
 
 def fold_constants(graph: Graph, budget: int) -> int:
@@ -82,7 +77,7 @@ def _evaluate(node: Node, graph: Graph, room: int) -> dict[str, Constant] | None
     if not names or not all(name in graph.constants for name in names):
         return None
     # Behind DequantizeLinear a later pass finds the pruned weights, by their zero point.
-    if is_random(node) or node.op_type == "DequantizeLinear" or any(node.subgraphs()):
+    if node.is_random or node.op_type == "DequantizeLinear" or any(node.subgraphs()):
         return None
     operands = [graph.constants.get(name) for name in node.inputs]
     count = _result_count(node, {name: graph.constants[name] for name in names})

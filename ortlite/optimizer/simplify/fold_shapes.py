@@ -14,7 +14,7 @@ from ortlite.framework.element_types import code_of
 from ortlite.graph.facts import Facts
 from ortlite.graph.inference import infer_types
 from ortlite.graph.ir import Graph, Node
-from ortlite.optimizer.simplify.renaming import copy_of
+from ortlite.optimizer.renaming import copy_of
 
 _SAME_SHAPE_IS_SAME_VALUE = ("Expand", "Flatten", "Reshape")
 

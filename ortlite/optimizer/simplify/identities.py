@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ortlite.graph.ir import Graph, Node
-from ortlite.optimizer.simplify.renaming import redirect
+from ortlite.optimizer.renaming import redirect
 
 
 def remove_identities(graph: Graph) -> None:

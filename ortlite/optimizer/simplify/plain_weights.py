@@ -6,8 +6,8 @@ import math
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
-from ortlite.optimizer.expand.emitter import Emitter
-from ortlite.optimizer.fuse.fusion import is_float32
+from ortlite.optimizer.emitter import Emitter
+from ortlite.optimizer.rewriting import is_float32
 from ortlite.sparse.host import densify, reshaped
 
 _TAKE_VECTORS = ("Add", "Sub", "LayerNormalization", "RMSNormalization")

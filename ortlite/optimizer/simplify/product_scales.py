@@ -10,9 +10,9 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.broadcasting import BiasNode
 from ortlite.kernels.dispatch import prepare
-from ortlite.optimizer.fuse.fusion import candidates, is_float32, replace
+from ortlite.optimizer.renaming import redirect
+from ortlite.optimizer.rewriting import candidates, is_float32, replace
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
-from ortlite.optimizer.simplify.renaming import redirect
 from ortlite.sparse.host import densify
 
 _BROADCASTING_OPSET = 13

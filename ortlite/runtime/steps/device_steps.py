@@ -30,7 +30,7 @@ from ortlite.kernels.device.products import Factor, Sparse
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
 from ortlite.kernels.sparse.weights import as_weight, skips_absent
-from ortlite.optimizer.placement import UPLOAD
+from ortlite.lowering.device.placement import UPLOAD
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow, Kind
 from ortlite.runtime.profiler import Profiler

@@ -104,4 +104,4 @@ def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:
         return f"generated kernels compute in float32, and this is {name}"
     if node.op_type in _PRODUCTS and any(name in graph.defaults for name in node.inputs):
         return "its weight is also a graph input, which a feed may override; remove that input"
-    return "no generated kernel takes this operator with these operands"
+    return node.refusal or "no generated kernel takes this operator with these operands"

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ortlite
-from ortlite.kernels.cpu.elementwise.formulas import FORMULAS, POWERS
+from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
+from ortlite.plan.expression import POWERS
 from tests.support.models import make_model, node, parse_model
 from tests.support.twins import any_shape, check_twin, kernels, whole_numbers
 

@@ -1,4 +1,4 @@
-"""ONNX's elementwise operators and reductions, on vectors. A boolean is a Mask."""
+"""The functions and reductions of an Expression, on vectors. A boolean is a Mask."""
 
 from __future__ import annotations
 
@@ -56,8 +56,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "is_nonzero": lambda x: ~x.equals(0.0),
 }
 
-POWERS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0, 4.0)
-
 
 def _formula(name: str) -> Callable[[F], F]:
     def register(function: F) -> F:
@@ -98,7 +96,6 @@ def _gelu(x: Float, *, approximate: str = "none") -> Float:
 
 @_formula("power")
 def _power(x: Float, *, exponent: float) -> Float:
-    """For an exponent in POWERS."""
     whole = int(abs(exponent))
     if whole:
         result = functools.reduce(Float.rounded_product, [x] * whole)

@@ -14,10 +14,10 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.kernels.cpu.elementwise.expression import Term
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS, REDUCTIONS
 from ortlite.kernels.cpu.elementwise.totals import LongSum, Total, in_runs
 from ortlite.kernels.cpu.tiling import LINE, PANEL
+from ortlite.plan.expression import Term
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row

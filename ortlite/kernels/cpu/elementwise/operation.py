@@ -9,12 +9,12 @@ from ortlite.codegen.script import Call, Linear, Stage
 from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape, address_of
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise.expression import Expression
 from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS
 from ortlite.kernels.cpu.elementwise.loops import Form, Inner, Variation, elementwise_kernel
 from ortlite.kernels.cpu.layout.copying import copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.plan.expression import Expression
 from ortlite.plan.views import (
     UnbindableError,
     View,

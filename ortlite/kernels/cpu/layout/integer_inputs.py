@@ -18,8 +18,6 @@ from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.plan.views import UnbindableError, View, as_matrices, merge_axes
 
-INTEGER_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-
 
 class Lookup(Operation):
     """Gather along the first axis of a contiguous matrix. An index out of range is a fault."""
@@ -34,7 +32,7 @@ class Lookup(Operation):
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == -1:
-            raise UnbindableError
+            raise UnbindableError("a table's rows cannot be cut")
         return [None, axis + 1]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:

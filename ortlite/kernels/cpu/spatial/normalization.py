@@ -5,22 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise.expression import translate
 from ortlite.kernels.cpu.elementwise.operation import Elementwise
 from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.spatial.operation import batch_axis
+from ortlite.plan.expression import Expression
 from ortlite.plan.views import UnbindableError, View
 
 
 class InstanceNormalization(Operation):
     """A LayerNormalization of each flattened plane, with a scale and a bias for each channel."""
 
-    def __init__(self, node: Node) -> None:
-        twin = Node("LayerNormalization", ["x", "scale", "bias"], ["y"], node.attributes)
-        graph = Graph([twin], twin.inputs, twin.outputs, types={"x": ValueType(shape=(None,) * 3)})
-        self._normalize = Elementwise(translate([twin], graph)[0])
+    def __init__(self, expression: Expression) -> None:
+        self._normalize = Elementwise(expression)
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         return [batch_axis(ranks[0], axis), None, None]

@@ -10,7 +10,6 @@ import numpy as np
 
 from ortlite.framework.arrays import Shape
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise.expression import Expression, Term
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.spatial.operation import (
@@ -27,6 +26,7 @@ from ortlite.kernels.windows import (
     pooling_axes,
     window_sizes,
 )
+from ortlite.plan.expression import Expression, Term
 from ortlite.plan.views import UnbindableError, View
 
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
-from ortlite.optimizer.expand.emitter import OPSET, Emitter
-from ortlite.optimizer.fuse.fusion import candidates
+from ortlite.optimizer.emitter import OPSET, Emitter
+from ortlite.optimizer.rewriting import candidates
 from ortlite.sparse.host import as_csr, transposed
 
 _ROWS_PER_ENTRY = 8  # Beyond this, the row pointer would outweigh the entries.

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.broadcasting import BiasNode
-from ortlite.optimizer.simplify.renaming import copy_of
+from ortlite.optimizer.renaming import copy_of
 
 OPSET = 13
 _LATER_OPERATORS = {"Reshape": 14, "LayerNormalization": 17, "Gelu": 20}

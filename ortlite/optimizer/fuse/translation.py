@@ -1,19 +1,15 @@
-"""Elementwise nodes, and reductions along one axis, as one expression for one kernel."""
+"""Writes elementwise nodes, and reductions along one axis, as one Expression."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.broadcasting import broadcasts_one_way, broadcasts_to
-from ortlite.kernels.cpu.elementwise.formulas import FORMULAS, POWERS, REDUCTIONS
-from ortlite.plan.views import broadcast_shapes
+from ortlite.kernels.broadcasting import broadcasts_one_way
+from ortlite.plan.expression import FUNCTIONS, POWERS, REDUCTIONS, Expression, Extent, Term
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
 _REDUCERS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
@@ -23,79 +19,40 @@ _CLIP_INPUTS_OPSET = 11  # before it, the bounds were attributes
 _LARGEST = float(np.finfo(np.float32).max)
 
 OPERATORS = frozenset(
-    [name for name in FORMULAS if name[0].isupper()]
+    [name for name in FUNCTIONS if name[0].isupper()]
     + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, "Softmax", *_REDUCERS]
 )
 
 
-class Term(NamedTuple):
-    """A formula or reduction of earlier terms; or "operand" or "literal", with its `number`."""
-
-    name: str
-    arguments: tuple[int, ...] = ()
-    attributes: tuple[tuple[str, Any], ...] = ()
-    number: int = 0
-
-
-class Extent(NamedTuple):
-    """A value's shape: that of these operands broadcast together, in at least `rank` axes.
-
-    Those in `reduced` have length 1 along the reductions' axis by then.
-    """
-
-    operands: frozenset[int] = frozenset()
-    reduced: frozenset[int] = frozenset()
-    rank: int = 0
-
-    def shape(self, shapes: Sequence[Shape], axis: int | None) -> Shape:
-        collapsed = [
-            tuple(1 if at == axis else n for at, n in enumerate(shapes[each], -len(shapes[each])))
-            for each in self.reduced
-        ]
-        return broadcast_shapes((1,) * self.rank, *[shapes[n] for n in self.operands], *collapsed)
-
-
-@dataclass(frozen=True, eq=False)
-class Expression:
-    """The last term is the result. Literals are data, so layers that differ in them share code."""
-
-    terms: tuple[Term, ...]
-    literals: Array
-    rank: int  # the least that the result has, since a literal may have had axes of length 1
-    axis: int | None  # of the reductions, counted from the end
-    bounds: tuple[tuple[Extent, Extent], ...] = ()  # a gain or a bias, and what it must fit
-
-    def takes(self, shapes: Sequence[Shape]) -> bool:
-        """Whether no operand of these shapes broadcasts further than its operator allows."""
-        return all(
-            broadcasts_to(part.shape(shapes, self.axis), whole.shape(shapes, self.axis))
-            for part, whole in self.bounds
-        )
-
-
-def can_express(node: Node, graph: Graph) -> bool:
-    """Whether `translate` takes the node. Its attributes must have been checked."""
-    if node.domain or node.op_type not in OPERATORS or node.version < _FIRST_OPSET:
-        return False
+def why_inexpressible(node: Node, graph: Graph) -> str:
+    """Empty if `translate` takes the node, which is one of OPERATORS."""
+    if node.version < _FIRST_OPSET:
+        return f"generated kernels take it from opset {_FIRST_OPSET}"
     if not node.outputs[0] or any(node.outputs[1:]):
-        return False
+        return "generated kernels give only its first output"
+    if not _has_fitting_types(node, graph):
+        return "generated kernels take it for float32 operands, and boolean conditions"
+    if node.op_type == "Pow" and _exponent(node, graph) not in POWERS:
+        return f"generated kernels take the constant exponents {', '.join(map(str, POWERS))}"
+    if node.op_type == "Clip":
+        bounds = ((), (1,)) if graph.type_of(node.inputs[0]).shape else ((),)  # It keeps its rank.
+        if any(graph.type_of(name).shape not in bounds for name in node.inputs[1:] if name):
+            return "its bounds are not known to be scalars"
+    if reduces(node) and reduced_axis(node, graph) is None:
+        return "generated kernels reduce along one axis, which is known at load and is kept"
+    if node.op_type in FUNCTIONS and node.attributes.keys() - FUNCTIONS[node.op_type]:
+        return "generated kernels do not take its attributes"
+    return ""
+
+
+def _has_fitting_types(node: Node, graph: Graph) -> bool:
     *inputs, result = (graph.type_of(name).dtype for name in [*data_inputs(node), node.outputs[0]])
     if result not in (np.float32, np.bool_) or not inputs:
         return False
     if node.op_type == "Cast":
         return inputs[0] in (np.float32, np.bool_) and inputs[0] != result
     logical = {"Where": 1, "Not": 1, "And": 2, "Or": 2}.get(node.op_type, 0)
-    if inputs != [np.bool_] * logical + [np.float32] * (len(inputs) - logical):
-        return False
-    if node.op_type == "Pow":
-        return _exponent(node, graph) in POWERS
-    if node.op_type == "Clip":
-        bounds = ((), (1,)) if graph.type_of(node.inputs[0]).shape else ((),)  # It keeps its rank.
-        return all(graph.type_of(name).shape in bounds for name in node.inputs[1:] if name)
-    if reduces(node):
-        return reduced_axis(node, graph) is not None
-    formula = FORMULAS[node.op_type]
-    return not node.attributes or node.attributes.keys() <= _keywords(formula)
+    return inputs == [np.bool_] * logical + [np.float32] * (len(inputs) - logical)
 
 
 def data_inputs(node: Node) -> list[str]:
@@ -262,7 +219,3 @@ def _exponent(node: Node, graph: Graph) -> float | None:
         return None
     base_rank = len(graph.type_of(node.inputs[0]).shape or ())
     return float(constant.item()) if constant.ndim <= base_rank else None
-
-
-def _keywords(formula: Any) -> set[str]:
-    return set(formula.__kwdefaults__ or ()) if inspect.isfunction(formula) else set()

@@ -1,0 +1,1 @@
+"""Lowering for a device: which nodes run there."""

@@ -1,0 +1,46 @@
+"""What passes ask of a graph, and how they change it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.graph.fused import FusedNode
+from ortlite.graph.ir import Graph, Node
+from ortlite.optimizer.shape_arithmetic import shape_arithmetic
+
+
+def candidates(graph: Graph) -> list[Node]:
+    """The standard nodes that run on the CPU in every run, and are not fused yet."""
+    once = shape_arithmetic(graph)
+    return [
+        node
+        for node in graph.nodes
+        if not (node.domain or node.device != "cpu" or node in once or isinstance(node, FusedNode))
+    ]
+
+
+def is_dense(name: str, graph: Graph) -> bool:
+    """False for a value that is known to be sparse. A feed may still turn out to be."""
+    stored = graph.constants.get(name, graph.defaults.get(name))
+    return not isinstance(stored, SparseTensor) and graph.type_of(name).kind == "tensor"
+
+
+def is_float32(names: Iterable[str], graph: Graph) -> bool:
+    return all(graph.type_of(name).dtype == np.float32 for name in names if name)
+
+
+def replace(graph: Graph, replacements: dict[Node, list[Node]]) -> None:
+    graph.nodes = [new for old in graph.nodes for new in replacements.get(old, [old])]
+
+
+def private_producers(graph: Graph) -> dict[str, Node]:
+    """The producer of each value that one node reads, and that is not an output."""
+    consumers = graph.consumers()
+    return {
+        name: node
+        for name, node in graph.producers().items()
+        if len(consumers[name]) == 1 and name not in graph.outputs
+    }
