@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import normalize_axis, spread, wide_sum, widened
+from ortlite.kernels.numpy.common import normalize_axis, reduced, spread, wide_sum, widened
 from ortlite.kernels.numpy.shapes import flatten
 from ortlite.kernels.numpy.unary import erf
 from ortlite.kernels.registry import kernel
@@ -135,7 +135,7 @@ def _gated(gate: Array, x: Array) -> Array:
 
 def _below_peak(x: Array, axis: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
-    return np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(x - reduced(np.maximum, x, axis, True, initial=-np.inf))
 
 
 @kernel("Softmax", since=13)
@@ -153,8 +153,13 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_peak(x, axis)
     # Without the peak's own 1 in the sum, a near-certain class keeps its tiny logarithm.
     peaks = shifted == 0
-    others = wide_sum(np.exp(shifted) - peaks, axis) + (wide_sum(peaks, axis) - 1)
-    return np.asarray(shifted - np.log1p(others).astype(x.dtype))
+    weights = np.exp(shifted)
+    np.copyto(weights, 0, where=peaks)
+    others = wide_sum(weights, axis)
+    if np.count_nonzero(peaks) != others.size or np.isnan(others).any():  # some peaks may tie
+        others += wide_sum(peaks, axis) - 1
+    shifted -= np.log1p(others).astype(x.dtype)
+    return shifted
 
 
 @kernel("Hardmax", since=13)

@@ -14,6 +14,10 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import HALF_FLOATS
 from ortlite.kernels.registry import F
 
+MANY = 1 << 12  # elements that repay a few more NumPy calls
+WORTH_COMPILING = 1 << 16  # elements that repay a generated kernel's milliseconds in a few runs
+_SHORT_AXIS = 12
+
 
 def widened(function: F) -> F:
     """Compute in float32 when the first operand has 16-bit floats, and round once at the end."""
@@ -47,7 +51,20 @@ def sum_type(x: Array) -> np.dtype[Any] | None:
 
 def wide_sum(x: Array, axes: int | tuple[int, ...], keepdims: bool = True) -> Array:
     """The sum, in `sum_type`."""
-    return np.asarray(x.sum(axes, sum_type(x), keepdims=keepdims))
+    return reduced(np.add, x, axes, keepdims, dtype=sum_type(x))
+
+
+def reduced(
+    ufunc: np.ufunc, x: Array, axes: int | tuple[int, ...], keepdims: bool, **options: Any
+) -> Array:
+    """`ufunc.reduce`, which by itself spends some 30 ns on each row, however short."""
+    last = x.ndim - 1
+    if x.size < MANY or x.shape[-1] > _SHORT_AXIS or axes not in (-1, last, (last,)):
+        return np.asarray(ufunc.reduce(x, axes, keepdims=keepdims, **options))
+    result: Array = ufunc.reduce(x[..., :0], -1, keepdims=True, **options)
+    for column in range(x.shape[-1]):
+        ufunc(result, x[..., column, None], out=result)
+    return result if keepdims else result[..., 0]
 
 
 def integers(values: Array | Iterable[int]) -> list[int]:
@@ -68,10 +85,15 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def check_indices(indices: Array, axis: int, size: int) -> None:
-    for index in (indices.min(), indices.max()) if indices.size else ():
+def check_indices(indices: Array, axis: int, size: int) -> int:
+    """Returns the lowest index, or 0 if there is none."""
+    if not indices.size:
+        return 0
+    lowest = indices.min()
+    for index in (lowest, indices.max()):
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}")
+    return int(lowest)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """Operators of object detectors."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,6 +10,9 @@ import numpy as np
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import filled, result_shape, scalar, widened
 from ortlite.kernels.registry import kernel
+
+_BLOCK = 64  # boxes that are compared at a time
+_TAPS = 16  # pixels that an output of RoiAlign usually reads
 
 
 @kernel("NonMaxSuppression")
@@ -40,11 +42,11 @@ def non_max_suppression(
     if score_threshold is not None:
         passing = scores > scalar(score_threshold, "score_threshold")
     selected = []
-    for sample, label in np.argwhere(passing.any(-1)):
+    for sample, label in np.argwhere(passing.any(-1)).tolist():
         (candidates,) = passing[sample, label].nonzero()
         candidates = candidates[(-scores[sample, label, candidates]).argsort(kind="stable")]
         survivors = _survivors(table[sample].take(candidates, 1), most, overlap)
-        selected += [(sample, label, box) for box in candidates[survivors]]
+        selected += [(sample, label, box) for box in candidates[survivors].tolist()]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 
@@ -55,17 +57,29 @@ def _option(value: Array | None, name: str, default: float) -> float:
 def _survivors(table: Array, most: float, overlap: float) -> list[int]:
     """Greedy suppression. A column is a box's two corners and area; the best box comes first."""
     survivors: list[int] = []
-    alive = np.ones(table.shape[1], bool)
-    best = 0
-    while len(survivors) < most and alive[best]:
-        survivors.append(best)
-        box, rest = table[:, best, None], table[:, best:]
-        sides = np.maximum(np.minimum(box[2:4], rest[2:4]) - np.maximum(box[:2], rest[:2]), 0)
-        shared = sides[0] * sides[1]
-        alive[best:] &= ~(shared / (box[4] + rest[4] - shared) > overlap)  # empty boxes give NaN
-        alive[best] = False
-        best = int(alive.argmax())
+    for start in range(0, table.shape[1], _BLOCK):
+        if len(survivors) >= most:
+            break
+        block = table[:, start : start + _BLOCK]
+        (left,) = np.nonzero(~_overlaps(table.take(survivors, 1), block, overlap).any(0))
+        block = block.take(left, 1)
+        # Each row as the bits of an integer, so that the greedy walk calls no NumPy.
+        rivals = np.packbits(_overlaps(block, block, overlap), axis=1, bitorder="little")
+        suppressed = 0
+        for place, box in enumerate(left.tolist()):
+            if not suppressed >> place & 1 and len(survivors) < most:
+                survivors.append(start + box)
+                suppressed |= int.from_bytes(rivals[place].tobytes(), "little")
     return survivors
+
+
+def _overlaps(first: Array, second: Array, overlap: float) -> Array:
+    """For each pair of boxes, whether their intersection over union is above `overlap`."""
+    a, b = first[:, :, None], second[:, None, :]
+    sides = np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2])
+    sides = sides.clip(0, np.inf)
+    shared = sides[0] * sides[1]
+    return np.asarray(shared / (a[4] + b[4] - shared) > overlap)  # empty boxes give NaN
 
 
 @kernel("MaxRoiPool")
@@ -116,6 +130,9 @@ def roi_align(
     corners = rois.reshape(-1, 2, 2)[..., ::-1] * spatial_scale - 0.5 * aligned  # row, then column
     sizes = np.maximum(corners[:, 1] - corners[:, 0], -np.inf if aligned else 1)
     bins = result.shape[2:]
+    pixels = x.reshape(*x.shape[:2], x.shape[2] * x.shape[3]).swapaxes(1, 2)
+    if _TAPS * result.size > x.size:  # the regions repay putting each pixel's channels together
+        pixels = np.ascontiguousarray(pixels)
     for pooled, sample, start, size in zip(
         result, batch_indices, corners[:, 0], sizes, strict=True
     ):
@@ -123,31 +140,35 @@ def roi_align(
         if min(counts) < 1:
             continue
         result_shape((*pooled.shape, *counts), x.dtype)
-        rows, columns = map(_bilinear_taps, start, size, bins, counts, x.shape[2:])
-        image = _image(x, sample)
-        terms = [
-            image[:, row[:, None, :, None], column[:, None, :]]
-            * (row_weight[:, None, :, None] * column_weight[:, None, :])
-            for (row, row_weight), (column, column_weight) in itertools.product(rows, columns)
-        ]
-        # The maximum is over the weighted pixels, not over the interpolated points.
-        pooled[...] = np.max(terms, (0, 4, 5)) if mode == "max" else np.sum(terms, 0).mean((3, 4))
+        (rows, row_weights), (columns, column_weights) = map(
+            _bilinear_taps, start, size, bins, counts, x.shape[2:]
+        )
+        # Both are [output rows, output columns, taps down, taps across].
+        places = rows[:, None, :, None] * x.shape[3] + columns[:, None, :]
+        weights = row_weights[:, None, :, None] * column_weights[:, None, :]
+        terms = _image(pixels, sample)[places.reshape(*bins, -1)]
+        weights = weights.reshape(*bins, 1, -1).astype(x.dtype, copy=False)
+        if mode == "max":  # of the weighted pixels, not of the interpolated points
+            values = (terms * weights.swapaxes(2, 3)).max(2)
+        else:
+            values = (weights @ terms)[:, :, 0] / math.prod(counts)
+        pooled[...] = values.transpose(2, 0, 1)
     return result
 
 
 def _bilinear_taps(
     start: float, size: float, bins: int, count: int, pixels: int
-) -> list[tuple[Array, Array]]:
-    """For `count` points in each bin of an axis: the pixel on either side, and its weight."""
+) -> tuple[Array, Array]:
+    """For each bin of an axis, the pixels around its `count` points, and their weights."""
     steps = np.arange(bins * count, dtype=np.float32).reshape(bins, count) + 0.5
     points = start + steps * (size / (bins * count))
     inside = (points >= -1) & (points <= pixels)
     fraction, whole = np.modf(points.clip(0, pixels - 1))
     before = whole.astype(np.intp)
-    return [
-        (before, (1 - fraction) * inside),
-        (np.minimum(before + 1, pixels - 1), fraction * inside),
-    ]
+    return (
+        np.concatenate([before, np.minimum(before + 1, pixels - 1)], 1),
+        np.concatenate([(1 - fraction) * inside, fraction * inside], 1),
+    )
 
 
 @kernel("RoiAlign")

@@ -1,5 +1,6 @@
 """GridSample."""
 
+import functools
 import itertools
 import math
 from typing import Literal
@@ -34,11 +35,17 @@ def grid_sample(
         for axis, size in enumerate(extent)
     ]
     pixels = np.ascontiguousarray(np.moveaxis(widen(x), 1, -1))  # a pixel's channels in one piece
+    pixels = pixels.reshape(batch * math.prod(extent), channels)
     samples = np.arange(batch)[:, None]
     total = np.zeros((*points.shape[:2], channels), np.promote_types(pixels.dtype, points.dtype))
     for corner in itertools.product(*neighbours):
         positions, weights = zip(*corner, strict=True)
-        total += pixels[(samples, *positions)] * np.prod(weights, 0)[..., None]
+        rows = samples
+        for position, size in zip(positions, extent, strict=True):
+            rows = rows * size + position
+        term = pixels.take(rows, 0).astype(total.dtype, copy=False)
+        term *= functools.reduce(np.multiply, weights)[..., None]
+        total += term
     return total.swapaxes(1, 2).reshape(shape).astype(x.dtype, copy=False)
 
 

@@ -11,7 +11,7 @@ from ortlite.kernels.broadcasting import check_broadcast
 from ortlite.kernels.numpy.activations import gelu, swish
 from ortlite.kernels.numpy.attention import attention, rotary_embedding
 from ortlite.kernels.numpy.common import scalar, widened
-from ortlite.kernels.numpy.indexing import gather
+from ortlite.kernels.numpy.gathers import gather
 from ortlite.kernels.numpy.linear_algebra import matmul
 from ortlite.kernels.numpy.normalization import layer_normalization
 from ortlite.kernels.registry import kernel

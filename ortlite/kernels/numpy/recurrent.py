@@ -1,5 +1,7 @@
 """RNN, GRU and LSTM. Each supplies its cell; `_unroll` does directions, layouts and lengths."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +11,15 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy import activations as library
-from ortlite.kernels.numpy.common import widened
+from ortlite.kernels.numpy.common import WORTH_COMPILING, widened
 from ortlite.kernels.numpy.indexing import reversed_steps
 from ortlite.kernels.numpy.linear_algebra import matmul
 from ortlite.kernels.registry import kernel
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Array], Array]
+
+_LONG = 16  # steps that repay a generated kernel, however small each is
 
 # Each function, and the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
@@ -76,7 +80,9 @@ def _unroll(
     direction: Direction,
     layout: int,
     hidden_size: int | None,
+    generated_cell: str | None = None,
 ) -> tuple[Array, ...]:
+    """`generated_cell` names one that does what `cell` does, if there is one."""
     x, w, r, b, lengths = operands
     if x.ndim != 3 or r.ndim != 3:
         raise ValueError("X, W and R must have rank 3")
@@ -100,29 +106,47 @@ def _unroll(
             raise ValueError(f"{name} must have shape {shape}")
 
     backward = (reversed_steps(lengths, steps), np.arange(batch))
-    shortest, each = lengths.min(initial=steps), len(activations) // passes
+    longest, each = lengths.max(initial=0), len(activations) // passes
     y = np.zeros((steps, passes, batch, hidden), x.dtype)
     lasts = np.empty((len(firsts), *zeros.shape), x.dtype)
     for index in range(passes):
         reverses = direction == "reverse" or index == 1
-        input_bias, bias = np.split(b[index], 2)
+        input_bias, bias = b[index].reshape(2, gates * hidden)
         this = _Pass(index, r[index].T, bias, activations[index * each : (index + 1) * each])
-        inputs = matmul(x[backward] if reverses else x, w[index].T) + input_bias
+        inputs = matmul((x[backward] if reverses else x)[:longest], w[index].T)
+        inputs += input_bias
         states = [first[index] for first in firsts]
-        for step in range(lengths.max(initial=0)):
-            updated = cell(this, inputs[step], states)
-            y[step, index] = updated[0]
-            if step >= shortest:
-                ended = lengths <= step
-                y[step, index, ended] = 0
-                for new, old in zip(updated, states, strict=True):
-                    new[ended] = old[ended]
-            states = updated
+        # A sequence that has ended runs on over its padding, and those steps are then dropped.
+        history = _histories(cell, generated_cell, this, inputs, states)
+        y[:longest, index] = history[0, 1:]
+        y[:, index][np.arange(steps)[:, None] >= lengths] = 0
         if reverses:
             y[:, index] = y[:, index][backward]
-        lasts[:, index] = states
+        lasts[:, index] = history[:, lengths, np.arange(batch)]
     lasts[:, :, lengths == 0] = 0  # as in ONNX Runtime; the standard is silent
     return y.transpose(2, 0, 1, 3) if layout else y, *lasts.swapaxes(1, 1 + layout)
+
+
+def _histories(
+    cell: Cell, generated_cell: str | None, this: _Pass, inputs: Array, states: list[Array]
+) -> Array:
+    """Every value of each state: [states, 1 + steps, batch, hidden]."""
+    is_large = len(inputs) >= _LONG or inputs.size >= WORTH_COMPILING
+    if generated_cell and is_large and inputs.dtype == np.float32:
+        from ortlite.codegen.jit import ExecutionForbiddenError
+        from ortlite.kernels.cpu.elementwise.cells import histories
+
+        with contextlib.suppress(ExecutionForbiddenError):
+            return histories(generated_cell, inputs, this.recurrence, this.bias, states)
+    history = np.empty((len(states), 1 + len(inputs), *states[0].shape), inputs.dtype)
+    history[:, 0] = states
+    for step, given in enumerate(inputs, 1):
+        history[:, step] = states = cell(this, given, states)
+    return history
+
+
+def _are_usual(names: Sequence[str], defaults: list[str]) -> bool:
+    return all(a.lower() == b.lower() for a, b in zip(names, itertools.cycle(defaults)))
 
 
 def _names(given: Sequence[str], defaults: list[str], direction: Direction) -> Sequence[str]:
@@ -192,10 +216,15 @@ def gru(
             recalled = (reset * h) @ this.recurrence[:, rest] + this.bias[rest]
         return [(1 - update) * g(_clipped(inputs[:, rest] + recalled, clip)) + update * h]
 
-    names = _names(activations, ["Sigmoid", "Tanh"], direction)
+    defaults = ["Sigmoid", "Tanh"]
+    names = _names(activations, defaults, direction)
+    is_usual = _are_usual(names, defaults) and clip is None and linear_before_reset
     functions = _activations(names, activation_alpha, activation_beta)
     operands = (x, w, r, b, lengths)
-    return _unroll(cell, 3, operands, [initial_h], functions, direction, layout, hidden_size)
+    generated = "GRU" if is_usual else None
+    return _unroll(
+        cell, 3, operands, [initial_h], functions, direction, layout, hidden_size, generated
+    )
 
 
 @kernel("LSTM", since=7)
@@ -232,7 +261,10 @@ def lstm(
         output = gates[1] if peeps is None else gates[1] + peeps[1] * c
         return [f(_clipped(output, clip)) * squash(c), c]
 
-    names = _names(activations, ["Sigmoid", "Tanh", "Tanh"], direction)
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
+    names = _names(activations, defaults, direction)
+    is_plain = clip is None and peepholes is None and not input_forget
     functions = _activations(names, activation_alpha, activation_beta)
     operands, initial = (x, w, r, b, lengths), [initial_h, initial_c]
-    return _unroll(cell, 4, operands, initial, functions, direction, layout, hidden_size)
+    generated = "LSTM" if is_plain and _are_usual(names, defaults) else None
+    return _unroll(cell, 4, operands, initial, functions, direction, layout, hidden_size, generated)

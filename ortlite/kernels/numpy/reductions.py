@@ -1,5 +1,6 @@
 """Reductions, running totals, and the search for extreme values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import (
+    MANY,
     along,
     integers,
     normalize_axis,
+    reduced,
     scalar,
     sum_type,
     wide_sum,
@@ -21,7 +24,10 @@ from ortlite.kernels.registry import kernel
 Axes = tuple[int, ...]
 Reduction = Callable[[Array, Axes, bool], Any]
 
+_WIDE_SLICE = 512  # elements that repay a call of their own
 
+
+@functools.cache
 def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -29,11 +35,11 @@ def _extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def _max(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.max(x, axes, keepdims=keep, initial=_extremes(x.dtype)[0])
+    return reduced(np.maximum, x, axes, keep, initial=_extremes(x.dtype)[0])
 
 
 def _min(x: Array, axes: Axes, keep: bool) -> Any:
-    return np.min(x, axes, keepdims=keep, initial=_extremes(x.dtype)[1])
+    return reduced(np.minimum, x, axes, keep, initial=_extremes(x.dtype)[1])
 
 
 def _mean(x: Array, axes: Axes, keep: bool) -> Any:
@@ -52,7 +58,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMax": _max,
     "ReduceMin": _min,
     "ReduceMean": _mean,
-    "ReduceProd": lambda x, axes, keep: np.prod(x, axes, keepdims=keep),
+    "ReduceProd": lambda x, axes, keep: reduced(np.multiply, x, axes, keep),
     "ReduceL1": lambda x, axes, keep: wide_sum(np.abs(x), axes, keep),
     "ReduceL2": lambda x, axes, keep: np.sqrt(wide_sum(x * x, axes, keep)),
     "ReduceSumSquare": lambda x, axes, keep: wide_sum(x * x, axes, keep),
@@ -104,14 +110,26 @@ _register_search("ArgMin", np.argmin)
 
 def _running(ufunc: np.ufunc, x: Array, axis: int, exclusive: int, reverse: int) -> Array:
     axis = normalize_axis(axis, x.ndim)
-    order = along(axis, slice(None, None, -1 if reverse else 1))
-    dtype = sum_type(x) or x.dtype
+    if reverse:
+        return np.flip(_running(ufunc, np.flip(x, axis), axis, exclusive, reverse=0), axis)
     if not exclusive:
-        return np.asarray(ufunc.accumulate(x[order], axis, dtype)[order], x.dtype)
+        return _accumulated(ufunc, x, axis)
     result = np.full(x.shape, ufunc.identity, x.dtype)
-    all_but_last = x[order][along(axis, slice(-1))]
-    result[along(axis, slice(1, None))] = ufunc.accumulate(all_but_last, axis, dtype)
-    return np.asarray(result[order])
+    result[along(axis, slice(1, None))] = _accumulated(ufunc, x[along(axis, slice(-1))], axis)
+    return result
+
+
+def _accumulated(ufunc: np.ufunc, x: Array, axis: int) -> Array:
+    dtype = sum_type(x) or x.dtype
+    if x.size < MANY or axis == x.ndim - 1 or x.size < _WIDE_SLICE * x.shape[axis]:
+        return np.asarray(ufunc.accumulate(x, axis, dtype), x.dtype)
+    # NumPy would walk down one column at a time, and miss the cache at every element.
+    result = np.empty(x.shape, x.dtype)
+    sources, targets = np.moveaxis(x, axis, 0), np.moveaxis(result, axis, 0)
+    total = targets[0] = sources[0].astype(dtype)
+    for source, target in zip(sources[1:], targets[1:], strict=True):
+        target[...] = ufunc(total, source, out=total)
+    return result
 
 
 @kernel("CumSum")
