@@ -20,7 +20,7 @@ from ortlite.graph.load import load_model
 from ortlite.optimizer.expand.composites import spell_composites
 from ortlite.optimizer.expand.spelling import Speller, integers, respell
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
-from ortlite.tools.conversion import without_excluded
+from ortlite.tools.rewriting import without_excluded
 from ortlite.tools.stored import product_weights, stored_weights
 
 # New values for some of a network's constants.

@@ -10,8 +10,8 @@ from onnx import ModelProto, numpy_helper
 from ortlite.compress.network import Network, Weights
 from ortlite.graph.file import Source
 from ortlite.kernels.sparse.entries import dense
-from ortlite.tools.conversion import smaller_if_sparse, store
 from ortlite.tools.model_file import allow_sparse_initializers, editing
+from ortlite.tools.rewriting import smaller_if_sparse, store
 from ortlite.tools.stored import stored_weights
 
 
@@ -30,5 +30,5 @@ def model_with(source: Source, network: Network, weights: Weights) -> ModelProto
             sparse = smaller_if_sparse(value, narrow=False) if value.ndim > 1 else None
             if sparse is not None:
                 allow_sparse_initializers(model)
-            store(stored, value, numpy_helper.from_array(value) if sparse is None else sparse)
+            store(stored, numpy_helper.from_array(value) if sparse is None else sparse)
     return model

@@ -5,37 +5,32 @@ from __future__ import annotations
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import numpy as np
-from onnx import ModelProto, SparseTensorProto, helper, numpy_helper
+from onnx import ModelProto, SparseTensorProto, numpy_helper
 
 from ortlite.framework.arrays import Array, Shape
-from ortlite.framework.element_types import DType
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import invalid_argument
-from ortlite.graph.fields import read_remark
 from ortlite.graph.file import Source
 from ortlite.sparse import host
 from ortlite.tools.atomic import check_destination
 from ortlite.tools.model_file import allow_sparse_initializers, editing, graphs, nodes, write_model
 from ortlite.tools.progress import Progress, silent
 from ortlite.tools.pruning import prune_by_magnitude
+from ortlite.tools.rewriting import smaller_if_sparse, store, without_excluded
 from ortlite.tools.stored import (
     Encoded,
     StoredWeight,
-    encode_sparse,
     otherwise_read,
     product_weights,
     stored_bytes,
     stored_weights,
-    values_of,
 )
 
 _PRUNABLE = ("float16", "bfloat16", "float32", "float64")
-_SPARSE_OVERHEAD_BYTES = 16  # of the second tensor's header
 
 
 @dataclass(frozen=True)
@@ -102,7 +97,7 @@ def sparsify(
             if new is not None:
                 if isinstance(new, SparseTensorProto):
                     allow_sparse_initializers(model)
-                changes.append(store(weight, value, new))
+                changes.append(_store(weight, value, new))
     for name in spared:
         message = (
             f"{name!r} is not pruned, since more than products read it, as in a tied embedding"
@@ -144,7 +139,7 @@ def densify(
                 continue
             value = weight.read()
             changes.append(
-                store(weight, value, numpy_helper.from_array(_dense(value, weight.name)))
+                _store(weight, value, numpy_helper.from_array(_dense(value, weight.name)))
             )
     report("writing", 1)
     write_model(model, path, external_data=external_data)
@@ -161,23 +156,6 @@ def _check_pruning(prune: float, block: tuple[int, int]) -> None:
         raise invalid_argument("block says how to prune, so it needs prune too")
 
 
-def without_excluded(
-    weights: list[StoredWeight], products: Mapping[str, set[str]], exclude: Iterable[str]
-) -> list[StoredWeight]:
-    excluded: set[StoredWeight] = set()
-    for pattern in [exclude] if isinstance(exclude, str) else exclude:
-        matches = {
-            weight
-            for weight in weights
-            for name in map(read_remark, [weight.name, *products.get(weight.name, ())])
-            if name == pattern or fnmatchcase(name, pattern)
-        }
-        if not matches:
-            warnings.warn(f"the excluded pattern {pattern!r} matches no weight", stacklevel=3)
-        excluded |= matches
-    return [weight for weight in weights if weight not in excluded]
-
-
 def _is_prunable(value: Array | SparseTensor) -> bool:
     return value.ndim >= 2 and value.dtype.name in _PRUNABLE
 
@@ -188,28 +166,6 @@ def _pruned(
     if max(block) == 1 and host.count_nonzeros(value) <= (1 - sparsity) * value.size:
         return value
     return prune_by_magnitude(_dense(value, name), sparsity, block)
-
-
-def smaller_if_sparse(value: Array | SparseTensor, narrow: bool) -> SparseTensorProto | None:
-    index_type = _narrowest_index(value.size) if narrow else np.dtype(np.int64)
-    if not isinstance(value, SparseTensor):
-        # Shape inference cannot read sparse shapes, axes or pads.
-        if not _is_portable(value.dtype) or (value.dtype.kind == "i" and value.ndim < 2):
-            return None
-        entry_bytes = value.itemsize + index_type.itemsize
-        if host.count_nonzeros(value) * entry_bytes + _SPARSE_OVERHEAD_BYTES >= value.nbytes:
-            return None
-    positions, values = host.linear_entries(value)
-    return encode_sparse(positions.astype(index_type, copy=False), values, value.shape)
-
-
-def _is_portable(dtype: DType) -> bool:
-    """Whether ONNX Runtime reads sparse tensors of this type."""
-    return dtype.kind in "biuf" or dtype.name == "bfloat16" or dtype.name.startswith("float8")
-
-
-def _narrowest_index(size: int) -> DType:
-    return np.min_scalar_type(-max(size, 1))
 
 
 def _needed_sparse(model: ModelProto) -> set[str]:
@@ -226,16 +182,10 @@ def _dense(value: Array | SparseTensor, name: str) -> Array:
     return value
 
 
-def store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> WeightChange:
-    sparse = isinstance(new, SparseTensorProto)
+def _store(weight: StoredWeight, value: Array | SparseTensor, new: Encoded) -> WeightChange:
     before = stored_bytes(weight.tensor)
-    weight.replace(new)
-    if weight.graph is not None and not sparse:
-        for info in weight.graph.value_info:
-            if info.name == weight.name and info.type.HasField("sparse_tensor_type"):
-                info.type.CopyFrom(
-                    helper.make_tensor_type_proto(values_of(new).data_type, new.dims)
-                )
+    store(weight, new)
+    sparse = isinstance(new, SparseTensorProto)
     return WeightChange(
         weight.name, value.shape, host.count_nonzeros(value), sparse, before, stored_bytes(new)
     )
