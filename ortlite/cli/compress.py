@@ -106,9 +106,12 @@ def compress(arguments: argparse.Namespace) -> None:
     """
     from ortlite.compress import compress
     from ortlite.compress.plot import plot_trials
+    from ortlite.compress.storing import check_not_among
 
     if arguments.plot:
         check_plot(arguments.plot)
+    given = arguments.text, arguments.data, arguments.tokenizer, arguments.preprocessor
+    check_not_among(arguments.output, filter(None, given), "the samples are read from it")
     passed = "zeros budget outputs recover epochs exclude seed external_data"
     with progress_bar("reading", logged=True) as progress:
         report = compress(

@@ -27,8 +27,11 @@ _NAMES: dict[Kind, str] = {
     "classes": "logit|prob|class",
     "embeddings": "embed|hidden|pool",
 }
+# After a Sigmoid, each score is read by itself, and not only the top one.
+_OPERATORS: dict[str, Kind] = {"Softmax": "classes", "LogSoftmax": "classes", "Sigmoid": "values"}
 # Scores that lie close together need not mean doubt, so a changed top class is never free.
 _LEAST_PER_CHANGE = 0.25
+_BALANCED = 1 / 3  # the share of answers other than the commonest, from which they are not rare
 _MOST_EMBEDDINGS = 1000  # whose pairs are ranked
 
 
@@ -43,22 +46,29 @@ class Agreement:
     figures: dict[str, float]
 
 
-def output_kinds(graph: Graph, results: Sequence[Any], forced: str | None) -> dict[str, Kind]:
-    """What each output stands for. If its name or its operator does not tell, it is just values."""
+def output_kinds(
+    graph: Graph, runs: Sequence[Sequence[Any]], forced: str | None
+) -> dict[str, Kind]:
+    """What each output stands for. If its name or its operator does not tell, it is just values.
+
+    `runs` are the results for inputs of different shapes.
+    """
     if forced not in (None, *FLOAT_KINDS):
         raise invalid_argument(f"outputs is {forced!r}; use one of {', '.join(FLOAT_KINDS)}")
     kinds: dict[str, Kind] = {}
     producers = graph.producers()
-    for name, value in zip(graph.outputs, results, strict=True):
+    for name, value, *others in zip(graph.outputs, *runs, strict=True):
         if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
             is_discrete = isinstance(value, np.ndarray) and value.dtype.kind in "biuOU"
             kinds[name] = "labels" if is_discrete else "values"
             continue
         hints = [kind for kind, pattern in _NAMES.items() if re.search(pattern, name.lower())]
-        if name in producers and producers[name].op_type in ("Softmax", "LogSoftmax"):
-            hints = ["classes"]
+        if name in producers and producers[name].op_type in _OPERATORS:
+            hints = [_OPERATORS[producers[name].op_type]]
         kind: Any = forced or (hints[0] if len(hints) == 1 else "values")
         has_vectors = value.ndim in (2, 3) and value.shape[-1] > 1
+        if kind == "embeddings":  # A last axis that varies is one of positions, not of features.
+            has_vectors &= all(other.shape[-1:] == value.shape[-1:] for other in others)
         kinds[name] = kind if has_vectors else "values"
     return kinds
 
@@ -117,6 +127,7 @@ class Tally:
             losses = seen["loss"]
             if "same_top_class" in seen:
                 losses = max(losses, _LEAST_PER_CHANGE * ~seen["same_top_class"], key=np.mean)
+            losses = losses * _rarity(seen["answer"])
             loss, error = float(losses.mean()), float(losses.std() / math.sqrt(len(losses)))
         if "old" in seen:
             figures["rank_correlation"] = _rank_correlation(seen["old"], seen["new"])
@@ -125,10 +136,12 @@ class Tally:
         return Agreement(self._output, self._kind, loss, error, dict(sorted(figures.items())))
 
     def _add_labels(self, expected: Array, actual: Any, batch: Batch) -> None:
-        same = np.zeros(max(expected.size, 1), bool)
+        answers = essence(expected, "labels", batch).ravel()
+        same = np.zeros(max(answers.size, 1), bool)
         if np.shape(actual) == expected.shape:
-            same = essence(np.asarray(actual == expected), "labels", batch).ravel()
+            same = essence(actual, "labels", batch).ravel() == answers
         if same.size:
+            self._seen["answer"].append(answers)
             self._seen["same_value"].append(same)
             self._seen["loss"].append(~same)
 
@@ -137,6 +150,7 @@ class Tally:
         are_probabilities = (old >= 0).all() and np.allclose(old.sum(axis=1), 1, atol=1e-3)
         chances = old if are_probabilities else scipy.special.softmax(old, axis=1)
         chosen = new.argmax(axis=1)
+        self._seen["answer"].append(old.argmax(axis=1))
         self._seen["same_top_class"].append(chosen == old.argmax(axis=1))
         self._seen["loss"].append(chances.max(axis=1) - chances[np.arange(len(old)), chosen])
 
@@ -150,6 +164,12 @@ class Tally:
 
 
 _MEANS = ("cosine", "same_top_class", "same_value")
+
+
+def _rarity(answers: Array) -> float:
+    """How many times a loss counts. If 1% of answers are "yes", always "no" loses only 1%."""
+    commonest = np.unique(answers, return_counts=True)[1].max(initial=0)
+    return max(_BALANCED * answers.size / max(answers.size - int(commonest), 1), 1)
 
 
 def _rank_correlation(old: Array, new: Array) -> float:

@@ -101,6 +101,8 @@ def _example(use: Use, original: dict[str, Any], changed: dict[str, Any]) -> tup
     if changed[use.input].shape != original[use.input].shape:  # as after a selection by score
         return original[use.input], target
     if use.residual and original[use.residual].shape == changed[use.residual].shape == target.shape:
-        # The product also makes up for the error in what it is added to.
-        target = target + (original[use.residual] - changed[use.residual])
+        # The product also makes up for the error in what it is added to, which a mask makes -inf.
+        with np.errstate(invalid="ignore"):
+            error = original[use.residual] - changed[use.residual]
+        target = target + np.where(np.isinf(original[use.residual]), 0, error)
     return changed[use.input], target

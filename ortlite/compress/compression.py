@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,7 +22,7 @@ from ortlite.compress.report import Report
 from ortlite.compress.samples import Data, collect
 from ortlite.compress.search import search
 from ortlite.compress.sensitivity import count_rows, profile
-from ortlite.compress.storing import model_with
+from ortlite.compress.storing import check_output, model_with
 from ortlite.compress.trials import Budget, Metric, Trials
 from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_argument
@@ -76,8 +75,9 @@ def compress(
         progress: Is called with what is being done, and the share of it that is finished.
     """
     _check_options(zeros, budget, metric, recover, epochs, seed)
-    path, report = _check_distinct(source, destination), progress or silent
+    path, report = check_destination(destination), progress or silent
     report("reading", 0)
+    check_output(source, path)
     network = read_network(source, exclude)
     _check_layers(network, zeros)
     recovery = _recovery(network) if recover else None
@@ -145,18 +145,6 @@ def _check_options(
         raise invalid_argument(f"epochs is {epochs!r}; it must be positive, and needs recover")
     if not isinstance(seed, numbers.Integral) or int(seed) < 0:
         raise invalid_argument(f"seed is {seed!r}; give a whole number from 0")
-
-
-def _check_distinct(source: Source, destination: str | os.PathLike[str]) -> Path:
-    path = check_destination(destination)
-    original = Path(source) if isinstance(source, str | os.PathLike) else None
-    if original and original.exists() and path.exists() and path.samefile(original):
-        raise invalid_argument(
-            f"cannot write {path}: it is the original, and pruning cannot be undone"
-        )
-    if not os.access(path.parent, os.W_OK):
-        raise invalid_argument(f"cannot write {path}: its folder is read-only")
-    return path
 
 
 def _check_layers(network: Network, zeros: float | None) -> None:

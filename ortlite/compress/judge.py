@@ -28,7 +28,9 @@ class Judge:
     ) -> None:
         self._original, self._samples = original, samples
         self._batches = samples.batches()
-        self.kinds = output_kinds(graph, original.run(None, self._batches[0].feeds), outputs)
+        by_size = sorted(samples.feeds, key=lambda feeds: sum(x.size for x in feeds.values()))
+        runs = [original.run(None, feeds) for feeds in (by_size[0], by_size[-1])]
+        self.kinds = output_kinds(graph, runs, outputs)
         self._kept: list[list[Any]] = []
         self._kept_bytes = 0
 

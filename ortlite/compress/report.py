@@ -45,4 +45,5 @@ class Report:
     @property
     def rebuild_index(self) -> bool:
         """Whether embeddings have moved, so that stored ones must be computed again."""
-        return any(each.figures.get("cosine", 1) < _INTERCHANGEABLE for each in self.agreements)
+        embeddings = (each for each in self.agreements if each.kind == "embeddings")
+        return not all(each.figures.get("cosine", 0) >= _INTERCHANGEABLE for each in embeddings)

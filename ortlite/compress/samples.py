@@ -26,6 +26,7 @@ MOST_BYTES = 1 << 30
 _BATCH_SAMPLES = 32
 _BATCH_ELEMENTS = 1 << 19
 _BATCH_TOKENS = 2048  # An integer stands for a whole vector of activations.
+_MOST_INFINITE_RUNS = 64  # If that many samples with -inf do no harm, it is meant.
 _REPEATS_IN_A_ROW = 10_000  # after which a source is taken to go round for ever
 
 
@@ -38,6 +39,14 @@ class DataReader(Protocol):
 Data: TypeAlias = Iterable[Mapping[str, Any]] | DataReader
 
 
+class LocatedFeeds(Feeds):
+    """A feed from a file. `place` is where the user finds it, whatever order it is read in."""
+
+    def __init__(self, feeds: Feeds, place: str) -> None:
+        super().__init__(feeds)
+        self.place = place
+
+
 @dataclass(frozen=True)
 class Batch:
     feeds: Feeds
@@ -47,7 +56,7 @@ class Batch:
     def _mask(self) -> Array | None:
         """The input that tells tokens from padding, if one does."""
         for name, value in self.feeds.items():
-            if "mask" in name.lower() and value.ndim == 2 and np.isin(value, (0, 1)).all():
+            if "mask" in name.lower() and _could_mark_padding(value):
                 marks_padding = "padding" in name.lower()  # as in PyTorch's key_padding_mask
                 return np.asarray(value == 0 if marks_padding else value != 0)
         return None
@@ -100,11 +109,14 @@ def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Sa
     first = list(itertools.islice(feeds, 1))
     stack = bool(first) and all(_stacks(first[0], session) for session in sessions)
     samples: dict[bytes, Feeds] = {}
-    shapes: set[tuple[Any, ...]] = set()
+    check = _Checker(sessions)
     size = repeats = 0
-    whole = itertools.chain(first, feeds)
-    pieces = itertools.chain.from_iterable(map(_rows, whole)) if stack else whole
-    for number, sample in enumerate(pieces, 1):
+    pieces = (
+        (sample, feed.place)
+        for feed in itertools.chain(first, feeds)
+        for sample in (_rows(feed) if stack else [feed])
+    )
+    for number, (sample, place) in enumerate(pieces, 1):
         if len(samples) == MOST_SAMPLES or (size > MOST_BYTES and len(samples) >= fewest):
             warnings.warn(f"only {len(samples):,} of the samples are used", stacklevel=3)
             break
@@ -112,11 +124,7 @@ def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Sa
         if repeats > _REPEATS_IN_A_ROW:
             break
         if not repeats:
-            _check_finite(sample, number)
-            if _shapes(sample) not in shapes:
-                shapes.add(_shapes(sample))
-                for session in sessions:
-                    _run(session, sample, number)
+            check(sample, place or f"sample {number}")
             samples[key] = {name: value.copy() for name, value in sample.items()}
             size += sum(value.nbytes for value in sample.values())
     if len(samples) < fewest:
@@ -140,7 +148,7 @@ def _iterate(data: Data) -> Iterator[Mapping[str, Any]]:
     return iter(data)
 
 
-def _checked(feeds: object, number: int, session: InferenceSession) -> Feeds:
+def _checked(feeds: object, number: int, session: InferenceSession) -> LocatedFeeds:
     if not isinstance(feeds, Mapping):
         raise invalid_argument(
             f"feed {number} is a {type(feeds).__name__}, not a dict from input names to arrays"
@@ -156,21 +164,58 @@ def _checked(feeds: object, number: int, session: InferenceSession) -> Feeds:
             kind = type(feeds[name]).__name__
             raise invalid_argument(f"in feed {number}, {name!r} is a {kind}; pass a NumPy array")
         arrays[name] = np.asarray(feeds[name])
-    return arrays
+    return LocatedFeeds(arrays, feeds.place if isinstance(feeds, LocatedFeeds) else "")
 
 
-def _check_finite(sample: Feeds, number: int) -> None:
-    for name, value in sample.items():
-        # An additive mask holds -inf on purpose.
-        if value.dtype.kind == "f" and not (value < math.inf).all():
-            raise invalid_argument(f"in sample {number}, {name!r} holds NaN or infinity")
+class _Checker:
+    """Runs the few samples that could fail where all before them ran."""
+
+    def __init__(self, sessions: Sequence[InferenceSession]) -> None:
+        self._sessions = sessions
+        self._shapes: set[tuple[Any, ...]] = set()
+        self._ranges: dict[str, tuple[int, int]] = {}  # of integers, which may index a table
+        self._infinite = 0
+
+    def __call__(self, sample: Feeds, place: str) -> None:
+        is_new = _shapes(sample) not in self._shapes
+        self._shapes.add(_shapes(sample))
+        infinite = []
+        for name, value in sample.items():
+            if value.dtype.kind in "iu" and value.size:
+                is_new |= self._widens_range(name, value)
+            elif value.dtype.kind == "f" and not np.isfinite(value).all():
+                if not (value < math.inf).all():
+                    raise invalid_argument(f"in {place}, {name!r} holds NaN or infinity")
+                infinite.append(name)
+        self._infinite += bool(infinite)
+        if is_new or (infinite and self._infinite <= _MOST_INFINITE_RUNS):
+            results, *_ = [self._run(index, sample, place) for index in range(len(self._sessions))]
+            # An additive mask holds -inf on purpose. Only the results tell it from a mistake.
+            if infinite and any(map(_has_nan, results)):
+                raise invalid_argument(f"in {place}, {infinite[0]!r} holds -inf, which gives NaN")
+
+    def _widens_range(self, name: str, value: Array) -> bool:
+        known, ends = self._ranges.get(name, ()), (int(value.min()), int(value.max()))
+        self._ranges[name] = min(*known, *ends), max(*known, *ends)
+        return self._ranges[name] != known
+
+    def _run(self, index: int, sample: Feeds, place: str) -> list[Any]:
+        try:
+            return self._sessions[index].run(None, sample)
+        except Error as error:
+            model = "the second model" if index else "the model"
+            raise Error(error.status.code, f"{model} refuses {place}: {error}") from None
 
 
-def _run(session: InferenceSession, feeds: Feeds, number: int) -> None:
-    try:
-        session.run(None, feeds)
-    except Error as error:
-        raise Error(error.status.code, f"the model refuses sample {number}: {error}") from None
+def _has_nan(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and bool(np.isnan(value).any())
+
+
+def _could_mark_padding(mask: Array) -> bool:
+    """Padding is at one end. A mask with holes means something else, such as missing values."""
+    if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
+        return False
+    return bool((np.count_nonzero(mask[:, 1:] != mask[:, :-1], axis=1) <= 1).all())
 
 
 def _has_rows(feeds: Feeds, session: InferenceSession) -> bool:

@@ -136,11 +136,16 @@ class _Probe:
 def _error(actual: list[Array], expected: list[Array], kind: Kind | None) -> float:
     """Relative and squared. Of class scores, only the gaps between the leading ones count."""
     if kind == "classes":
-        leading = [np.argsort(scores, axis=1)[:, -_LEADING_CLASSES:] for scores in expected]
+        leading = [_leading(scores) for scores in expected]
         if [x.shape for x in actual] == [x.shape for x in expected]:
             actual, expected = (list(map(_gaps, x, leading)) for x in (actual, expected))
     new, old = (np.concat(parts, axis=None) for parts in (actual, expected))
     return min(relative_error(new, old), 10) ** 2
+
+
+def _leading(scores: Array) -> Array:
+    count = min(_LEADING_CLASSES, scores.shape[1])
+    return np.argpartition(scores, -count, axis=1)[:, -count:]
 
 
 def _gaps(scores: Array, classes: Array) -> Array:

@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
+from ortlite.compress.judge import weight_bytes
 from ortlite.compress.network import Network, Weights
+from ortlite.framework.allocator import format_bytes
+from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.file import Source
+from ortlite.graph.load import load_model
 from ortlite.kernels.sparse.entries import dense
 from ortlite.tools.model_file import allow_sparse_initializers, editing
 from ortlite.tools.rewriting import smaller_if_sparse, store
 from ortlite.tools.stored import stored_weights
+
+
+def check_output(source: Source, path: Path) -> None:
+    """Refuse, before the long work, a file that must not or cannot be written."""
+    check_not_among(path, load_model(source).stamps, "it is the original, or holds its weights")
+    if not os.access(path.parent, os.W_OK):
+        raise invalid_argument(f"cannot write {path}: its folder is read-only")
+    if (free := shutil.disk_usage(path.parent).free) < (size := weight_bytes(source)):
+        raise Error(
+            StatusCode.FAIL,
+            f"cannot write {path}: it may take {format_bytes(size)}, "
+            f"but its disk has {format_bytes(free)} free",
+        )
+
+
+def check_not_among(path: Path, inputs: Iterable[Path], reason: str) -> None:
+    if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+        raise invalid_argument(f"cannot write {path}: {reason}; name another file")
 
 
 def model_with(source: Source, network: Network, weights: Weights) -> ModelProto:

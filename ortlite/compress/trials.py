@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -65,10 +66,7 @@ class Trials:
         del model
         agreements = self._judge.agreements(session, progress)
         used, loss, budget = self._budget.worst(session, agreements)
-        layers = {each.name: weights.get(each.name, each.weight) for each in self._network.layers}
-        shares = {name: float(np.mean(weight == 0)) for name, weight in layers.items()}
-        zeros = float(np.average([*shares.values()], weights=[x.size for x in layers.values()]))
-        stored = {self._network.views[name].stored: share for name, share in shares.items()}
+        zeros, stored = _shares_of_zeros(self._network, weights)
         report = dataclasses.replace(
             self._report,
             agreements=agreements,
@@ -90,3 +88,12 @@ class Trials:
         return dataclasses.replace(
             self._report, written=written, left_alone=left, trials=self._trials
         )
+
+
+def _shares_of_zeros(network: Network, weights: Weights) -> tuple[float, dict[str, float]]:
+    """In all, and in each stored weight, which may be split into several layers."""
+    zeros, sizes = Counter[str](), Counter[str]()
+    for layer in network.layers:
+        zeros[layer.view.stored] += int(np.sum(weights.get(layer.name, layer.weight) == 0))
+        sizes[layer.view.stored] += layer.weight.size
+    return zeros.total() / sizes.total(), {name: zeros[name] / sizes[name] for name in sizes}

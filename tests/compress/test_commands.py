@@ -8,11 +8,12 @@ import onnx
 import pytest
 
 from ortlite import Error
+from ortlite.compress import compare
 from ortlite.compress.sources.arrays import array_feeds
 from ortlite.compress.sources.images import image_feeds
 from ortlite.compress.sources.text import text_feeds
 from ortlite.graph.load import load_model
-from tests.support.compression import WORDS, classifier, clustered, encoder, normal
+from tests.support.compression import WORDS, classifier, clustered, encoder, normal, token_samples
 from tests.support.models import assert_same, parse_model
 
 LINES = [
@@ -67,6 +68,7 @@ def test_a_tokenizer_that_does_not_fit(text, words, message):
         ("--text absent.txt", "absent.txt: No such file"),
         ("--text model.onnx", "not UTF-8"),
         ("--text lines.txt --tokenizer lines.txt", "is not a tokenizer.json"),
+        ("--text train.JSONL", "save the sentences alone"),
         ("--data lines.txt", "must be in a .npz"),
         ("--data x.npz --tokenizer tokenizer.json", "only for --text"),
         ("--images .", "no preprocessor_config.json beside it"),
@@ -76,6 +78,47 @@ def test_a_tokenizer_that_does_not_fit(text, words, message):
 )
 def test_bad_files_and_options(text, options, message):
     assert message in text(f"compress model.onnx out.onnx {options}").error
+
+
+def test_the_samples_are_never_overwritten(text):
+    assert (
+        "samples are read from it" in text("compress model.onnx lines.txt --text lines.txt").error
+    )
+
+
+def test_a_refused_line_is_named_by_its_place_in_the_file(text):
+    body = """g (int64[1, t] ids) => (float[1, t, 8] y) {
+        x = Gather(table, ids) t = Shape<start = 1>(ids) p = Slice(places, zero, t)
+        s = Add(x, p) y = MatMul(s, w)
+    }"""
+    shapes = {"table": (60, 8), "places": (6, 8), "w": (8, 8)}
+    weights = {name: normal(1, *shape) for name, shape in shapes.items()}
+    onnx.save(parse_model(body, weights | {"zero": np.array([0])}), "model.onnx")
+    Path("lines.txt").write_text("\n".join(["", *LINES[:70], LINES[0], "w1 " * 7, *LINES[70:]]))
+    assert "refuses line 73 of lines.txt" in text("compress model.onnx o --text lines.txt").error
+
+
+def test_a_refused_row_is_named_by_its_place_in_the_file(text):
+    samples = token_samples(1, 100)
+    samples["input_ids"][70, 1] = -61
+    np.savez("x.npz", **samples)
+    assert "refuses index 70 of x.npz" in text("compress model.onnx o --data x.npz").error
+
+
+def test_padding_does_not_hide_unknown_tokens(tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer.json")
+    (tmp_path / "lines.txt").write_text("w1 autre langue w2")
+    with pytest.raises(Error, match="does not know 50%"):
+        next(text_feeds(tmp_path / "lines.txt", tokenizer, load_model(encoder(64)).graph, 0))
+
+
+def test_only_the_start_of_a_huge_text_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("ortlite.compress.sources.text._MOST_CHARACTERS", 6)
+    tokenizer = save_tokenizer(tmp_path / "tokenizer.json")
+    (tmp_path / "lines.txt").write_text("w0\nw1\nw2\n")
+    with pytest.warns(UserWarning, match="only the first 6 characters"):
+        feeds = list(text_feeds(tmp_path / "lines.txt", tokenizer, load_model(encoder()).graph, 0))
+    assert sorted(each["input_ids"].item() for each in feeds) == [2, 3]
 
 
 def test_text_as_windows_saves_it_and_for_a_fixed_length(tmp_path):
@@ -137,3 +180,22 @@ def test_images_are_prepared_as_their_config_says(config, resized, box, tmp_path
     (feeds,) = image_feeds(tmp_path, tmp_path / "config.json", graph, 0)
     expected = (np.asarray(picture.resize(resized, 3).crop(box)) / 255 - mean) / deviation
     assert_same(feeds["x"], expected.transpose(2, 0, 1)[None].astype(np.float32), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("declared", "size", "message"),
+    [
+        ("uint8[n, 3, 8, 8]", 8, "takes uint8 pixels, but .* makes fractions"),
+        ("float[2, 3, h, w]", {"shortest_edge": 8}, "2 pictures at once, but .* sizes different"),
+        ("float[n, 3, 8, 8]", {"shortest_edge": 8}, r"refuses .*wide\.png"),
+    ],
+)
+def test_pictures_that_do_not_fit_the_model(declared, size, message, tmp_path):
+    pillow = pytest.importorskip("PIL.Image")
+    pillow.new("RGB", (10, 10), "teal").save(tmp_path / "square.png")
+    pillow.new("RGB", (20, 10), "teal").save(tmp_path / "wide.png")
+    (tmp_path / "config.json").write_text(json.dumps({"size": size}))
+    model = parse_model(f"g ({declared} x) => (y) {{ y = Abs(x) }}")
+    feeds = image_feeds(tmp_path, tmp_path / "config.json", load_model(model).graph, 0)
+    with pytest.raises(Error, match=message):
+        compare(model, model, feeds)

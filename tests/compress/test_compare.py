@@ -37,6 +37,37 @@ def test_changed_classes_count_though_the_scores_are_close():
     assert agreement.loss == pytest.approx(np.mean(OLD.argmax(axis=1) != NEW.argmax(axis=1)) / 4)
 
 
+@pytest.mark.parametrize("last", ["Identity", "ArgMax<axis = 1>"])
+def test_losing_a_rare_class_is_a_great_loss(last):
+    x = np.stack([np.linspace(2, 3, 400), np.zeros(400)], 1).astype(np.float32)
+    x[[50, 300], 1] = 100
+    text = f"g (float[n, 2] x) => (classes) {{ p = MatMul(x, w) classes = {last}(p) }}"
+    models = (parse_model(text, {"w": np.diag(np.float32([1, rare]))}) for rare in (1, 0))
+    assert compare(*models, [{"x": x}]).agreements[0].loss == pytest.approx(1 / 3)
+
+
+def test_scores_after_a_sigmoid_each_count():
+    assert report("probabilities", "Sigmoid").agreements[0].kind == "values"
+
+
+def test_a_mask_with_holes_is_not_padding():
+    text = "g (float[n, 12] x, bool[n, 12] mask) => (y) { p = Mul(x, w) y = Where(mask, x, p) }"
+    mask = normal(4, 90, 12) > 0
+    models = (parse_model(text, {"w": np.float32(w)}) for w in (1, 0))
+    (agreement,) = compare(*models, [{"x": X, "mask": mask}]).agreements
+    assert agreement.loss == pytest.approx(np.linalg.norm(X[~mask]) / np.linalg.norm(X))
+
+
+def test_a_last_axis_that_varies_holds_no_embedding():
+    model = parse_model("g (float[n, 4, t] x) => (hidden) { hidden = Abs(x) }")
+    feeds = [{"x": normal(length, 5, 4, length)} for length in (6, 9)]
+    assert compare(model, model, feeds).agreements[0].kind == "values"
+
+
+def test_embeddings_of_another_width_need_a_new_index():
+    assert report("embedding", second=W[:, :5], kind="float[n, d]").rebuild_index
+
+
 def test_embeddings():
     result = report("sentence_embedding")
     old, new = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (OLD, NEW))

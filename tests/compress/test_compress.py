@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -136,6 +138,49 @@ def test_the_original_is_never_overwritten(out):
     onnx.save(classifier(), out)
     with pytest.raises(ortlite.Error, match="it is the original"):
         compress(out, out.parent / "." / out.name, [SAMPLES])
+
+
+def test_nor_is_the_file_that_holds_its_weights(out):
+    onnx.save(classifier(), out, save_as_external_data=True, location="weights")
+    with pytest.raises(ortlite.Error, match="holds its weights"):
+        compress(out, out.parent / "weights", [SAMPLES])
+
+
+def test_a_disk_without_room_is_named_before_any_sample_is_read(out, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2048))
+    samples = iter([SAMPLES])
+    with pytest.raises(ortlite.Error, match=r"may take 51\.\d KiB, but its disk has 2\.0 KiB"):
+        compress(classifier(), out, samples)
+    assert len(list(samples)) == 1
+
+
+def test_a_token_past_the_table_is_refused_in_any_sample(out):
+    samples = token_samples(1, 200)
+    samples["input_ids"][149, 0] = 60
+    with pytest.raises(ortlite.Error, match=r"refuses sample 150: .*60"):
+        compress(encoder(), out, [samples])
+
+
+def test_minus_infinity_may_mask_scores_but_not_make_nan(out):
+    text = """g (float[n, 48] x, float[n, 8] bias) => (float[n, 8] y) {
+        p = MatMul(x, w) s = Add(p, bias) y = Softmax(s)
+    }"""
+    model, bias = parse_model(text, {"w": normal(1, 48, 8)}), np.zeros((600, 8), np.float32)
+    bias[::20, 5:] = -np.inf
+    assert compress(model, out, [SAMPLES | {"bias": bias}], zeros=0.6).agreements[0].loss < 0.05
+    bias[301] = -np.inf
+    with pytest.raises(ortlite.Error, match="in sample 302, 'bias' holds -inf"):
+        compress(model, out, [SAMPLES | {"bias": bias}], zeros=0.6)
+
+
+def test_a_weight_that_is_split_reports_the_zeros_of_all_its_parts(out):
+    text = """g (float[n, 48] x) => (float[n, 24] y) {
+        a, b = Split<axis=1, num_outputs=2>(w) p = MatMul(x, a) q = MatMul(x, b)
+        r = Mul(q, small) y = Add(p, r)
+    }"""
+    model = parse_model(text, {"w": normal(1, 48, 48), "small": np.float32(0.01)})
+    report = compress(model, out, [SAMPLES], zeros=0.7)
+    assert report.layers == {"w": np.mean(stored(out)["w"] == 0)}
 
 
 def with_nan():

@@ -63,6 +63,20 @@ def test_the_same_seed_gives_the_same_file(model, samples, unseen, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
+def test_scores_that_are_masked_with_minus_infinity(tmp_path):
+    text = """g (float[n, 48] x, float[n, 8] mask) => (float[n, 8] logits) {
+        a = MatMul(x, first) b = Relu(a) c = MatMul(b, head) logits = Add(c, mask)
+    }"""
+    model = parse_model(text, {"first": normal(1, 48, 64), "head": normal(2, 64, 8)})
+    mask = np.where(normal(3, 400, 8) > 1, np.float32(-np.inf), 0)
+    data = [{"x": correlated(1, 400, 48), "mask": mask}]
+    fitted, recovered = (
+        compress(model, tmp_path / "a", data, zeros=0.9, **options).agreements[0].figures
+        for options in ({}, {"recover": True, "epochs": 10})
+    )
+    assert recovered["relative_error"] < fitted["relative_error"] < 0.5
+
+
 def test_training_that_does_harm_is_undone(tmp_path, monkeypatch):
     monkeypatch.setattr("ortlite.compress.recovery.training.RATE", 100.0)
     data = [{"x": correlated(1, 200, 48)}]

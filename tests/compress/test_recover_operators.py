@@ -82,6 +82,7 @@ BODIES = [
 ]
 OLD_BODIES = ["y = Softmax(x)", "y = Clip<min=-0.5>(x)", "y = Unsqueeze<axes=[0,3]>(x)"]
 OLD_BODIES += ["y = Slice<starts=[1], ends=[3], axes=[2]>(x)", "y = ReduceSum<axes=[1]>(x)"]
+OLD_BODIES += ["y = AveragePool<kernel_shape=[6,3], strides=[2,2], count_include_pad=1>(x)"]
 
 
 @pytest.mark.parametrize(

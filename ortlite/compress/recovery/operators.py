@@ -19,7 +19,13 @@ from torch.nn import functional
 
 from ortlite.framework.element_types import DTYPES
 from ortlite.kernels.onnx_convolution import lower_conv_transpose
-from ortlite.kernels.windows import Axis, onnx_axes, pooling_axes, window_sizes
+from ortlite.kernels.windows import (
+    UNCOUNTED_OVERHANG_OPSET,
+    Axis,
+    onnx_axes,
+    pooling_axes,
+    window_sizes,
+)
 
 Ints: TypeAlias = Any
 Host: TypeAlias = Any
@@ -211,10 +217,12 @@ def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **geometr
 
 
 def average_pool(
-    x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
+    x: Tensor, *, opset: int, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
     stated = onnx_axes(x.shape[2:], **geometry)
     axes = pooling_axes(stated, ceil_mode)
+    if opset < UNCOUNTED_OVERHANG_OPSET and not ceil_mode:
+        stated = axes
     sizes, strides, dilations = zip(*((a.filter, a.stride, a.dilation) for a in axes), strict=True)
     ones = x.new_ones((x.shape[1], 1, *sizes))
     sums = _spatial("conv", x)(_padded(x, axes), ones, None, strides, 0, dilations, x.shape[1])

@@ -138,11 +138,11 @@ class Recovery:
             if not real.all():
                 kept = self._tensor(real)[..., None]
                 new, old = new.where(kept, 0), old.where(kept, 0)
+            if not old.sum().isfinite():  # as where scores are masked
+                new, old = (x.where(old.isfinite(), 0) for x in (new, old))
             if is_layer:
                 layers.append(_relative_error(new, old))
                 continue
-            finite = old.isfinite()
-            new, old = new.where(finite, 0), old.where(finite, 0)
             ends.append(_relative_error(new, old))
             if kinds.get(name) == "embeddings" and old.ndim == 3:
                 ends.append(_relative_error(new.sum(1), old.sum(1)))

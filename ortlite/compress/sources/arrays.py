@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ortlite.compress.samples import Feeds
-from ortlite.compress.sources.files import fixed_size, required_inputs
+from ortlite.compress.samples import Feeds, LocatedFeeds
+from ortlite.compress.sources.files import fixed_size, one_of, required_inputs, shuffled_groups
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.ir import Graph
 from ortlite.tools.tensor_files import read_inputs
@@ -28,14 +28,13 @@ def array_feeds(path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
     ranks = {name: len(x.shape) for name, x in inputs.items() if x.shape is not None}
     whole = {name for name in ranks if arrays[name].ndim == ranks[name] + 1}
     size = max((fixed_size(inputs[name], 0) or 1 for name in inputs.keys() - whole), default=1)
-    order = np.random.default_rng(seed).permutation(max(counts.values()))
-    for start in range(0, len(order) - size + 1, size):
-        rows = order[start : start + size]
-        yield {name: x[rows[0], ...] if name in whole else x[rows] for name, x in arrays.items()}
+    for rows in shuffled_groups(range(max(counts.values())), size, seed):
+        feeds = {name: x[rows[0], ...] if name in whole else x[rows] for name, x in arrays.items()}
+        yield LocatedFeeds(feeds, f"index {one_of(rows)} of {path}")
 
 
 def _check_finite(path: Path, name: str, array: np.ndarray) -> None:
-    """Before the shuffle, so that the index is the file's. An additive mask holds -inf."""
+    """By its own index, also where a feed takes many. An additive mask holds -inf."""
     if array.dtype.kind == "f" and array.size and not array.max() < np.inf:
         index = next(index for index, sample in enumerate(array) if not sample.max() < np.inf)
         raise invalid_argument(f"{path}: {name}[{index}] holds NaN or infinity")

@@ -2,12 +2,16 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.ir import Graph, ValueType
+
+_Item = TypeVar("_Item")
 
 
 @contextlib.contextmanager
@@ -30,6 +34,17 @@ def required_inputs(graph: Graph) -> dict[str, ValueType]:
 def fixed_size(declared: ValueType, axis: int) -> int | None:
     size: Any = declared.shape[axis] if declared.shape else None
     return size if isinstance(size, int) else None
+
+
+def shuffled_groups(items: Sequence[_Item], size: int, seed: int) -> Iterator[list[_Item]]:
+    """As many items as a feed takes. A last group that is not full is left out."""
+    order = np.random.default_rng(seed).permutation(len(items))
+    for start in range(0, len(items) - size + 1, size):
+        yield [items[index] for index in order[start : start + size]]
+
+
+def one_of(places: Sequence[object]) -> str:
+    return " or ".join(map(str, places))
 
 
 def beside(model: Path, name: str, option: str) -> Path:

@@ -9,13 +9,19 @@ from typing import Any
 import numpy as np
 
 from ortlite.compress.extras import import_extra
-from ortlite.compress.samples import Feeds
-from ortlite.compress.sources.files import fixed_size, reading, required_inputs
+from ortlite.compress.samples import Feeds, LocatedFeeds
+from ortlite.compress.sources.files import (
+    fixed_size,
+    one_of,
+    reading,
+    required_inputs,
+    shuffled_groups,
+)
 from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.ir import Graph
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _BILINEAR = 2
 _CROPPED_BELOW = 384  # From this size on, `crop_pct` is ignored.
 
@@ -40,11 +46,20 @@ def image_feeds(folder: Path, config_path: Path, graph: Graph, seed: int) -> Ite
         raise invalid_argument(f"{folder} has no file that ends in {', '.join(_SUFFIXES)}")
     prepare, size = Preprocessor(config_path), fixed_size(declared, 0) or 1
     channels_last = fixed_size(declared, -1) == 3
-    order = np.random.default_rng(seed).permutation(len(paths))
-    for start in range(0, len(paths) - size + 1, size):
-        pixels = np.stack([prepare(paths[index]) for index in order[start : start + size]])
-        pixels = np.moveaxis(pixels, 1, -1) if channels_last else pixels
-        yield {name: pixels.astype(declared.dtype)}
+    for group in shuffled_groups(paths, size, seed):
+        pictures = [prepare(path) for path in group]
+        if len({picture.shape for picture in pictures}) > 1:
+            raise invalid_argument(
+                f"the model takes {size} pictures at once, but {config_path} leaves their sizes "
+                "different; make it crop them"
+            )
+        pixels = np.moveaxis(np.stack(pictures), 1, -1) if channels_last else np.stack(pictures)
+        if np.issubdtype(declared.dtype, np.integer) and (pixels % 1).any():
+            raise invalid_argument(
+                f"the model takes {declared.dtype} pixels, but {config_path} makes fractions of "
+                "them; set its do_rescale and do_normalize to false"
+            )
+        yield LocatedFeeds({name: pixels.astype(declared.dtype)}, one_of(group))
 
 
 class Preprocessor:

@@ -1,14 +1,22 @@
 """Samples as lines of text, for a model with the usual inputs of a transformer."""
 
+import warnings
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ortlite.compress.extras import import_extra
-from ortlite.compress.samples import Feeds
-from ortlite.compress.sources.files import fixed_size, reading, required_inputs
+from ortlite.compress.samples import Feeds, LocatedFeeds
+from ortlite.compress.sources.files import (
+    fixed_size,
+    one_of,
+    reading,
+    required_inputs,
+    shuffled_groups,
+)
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.ir import Graph
 
@@ -24,6 +32,9 @@ _FIELDS = {
 }
 _SPARE_ROWS = 512  # Tables are often rounded up to a convenient size.
 _MOST_UNKNOWN = 0.2  # of the tokens
+_COVERAGE_LINES = 200
+_MOST_CHARACTERS = 200_000_000
+_NOT_PLAIN = (".csv", ".json", ".jsonl", ".tsv")
 
 
 def text_feeds(path: Path, tokenizer_path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
@@ -37,17 +48,36 @@ def text_feeds(path: Path, tokenizer_path: Path, graph: Graph, seed: int) -> Ite
     tokenizer.enable_truncation(length or (tokenizer.truncation or {}).get("max_length", _LONGEST))
     padding = (tokenizer.padding or {}) | {"length": length, "pad_to_multiple_of": None}
     tokenizer.enable_padding(**padding)
-    with reading(path):
-        lines = [line for line in map(str.strip, path.read_text("utf-8-sig").split("\n")) if line]
-    lines = list(dict.fromkeys(lines))
-    lines = [lines[index] for index in np.random.default_rng(seed).permutation(len(lines))]
-    _check_coverage(tokenizer, tokenizer_path, lines[:200])
-    for start in range(0, len(lines) - size + 1, size):
-        encodings = tokenizer.encode_batch(lines[start : start + size])
-        yield {
+    numbers = _line_numbers(path)
+    lines = list(numbers)
+    _check_coverage(tokenizer, tokenizer_path, lines[:: len(lines) // _COVERAGE_LINES + 1])
+    for group in shuffled_groups(lines, size, seed):
+        encodings = tokenizer.encode_batch(group)
+        feeds = {
             name: np.array([_field(each, field) for each in encodings], inputs[name].dtype)
             for name, field in fields.items()
         }
+        yield LocatedFeeds(feeds, f"line {one_of([numbers[line] for line in group])} of {path}")
+
+
+def _line_numbers(path: Path) -> dict[str, int]:
+    """The distinct lines that are not blank, and where each first is."""
+    if path.suffix.lower() in _NOT_PLAIN:
+        raise invalid_argument(
+            f"{path}: its quotes, keys and other columns would be taken for text; "
+            "save the sentences alone, one a line, as .txt"
+        )
+    with reading(path), path.open(encoding="utf-8-sig") as stream:
+        text = stream.read(_MOST_CHARACTERS)
+        if stream.read(1):
+            warnings.warn(
+                f"only the first {len(text):,} characters of {path} are read", stacklevel=1
+            )
+    numbers: dict[str, int] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        numbers.setdefault(line.strip(), number)
+    numbers.pop("", None)
+    return numbers
 
 
 def _fields(graph: Graph) -> dict[str, str]:
@@ -99,7 +129,8 @@ def _check_vocabulary(tokenizer: Any, path: Path, graph: Graph, ids: str) -> Non
 
 def _check_coverage(tokenizer: Any, path: Path, lines: list[str]) -> None:
     unknown = getattr(tokenizer.model, "unk_token", None)
-    tokens = [token for line in lines for token in tokenizer.encode(line).tokens]
+    encodings = tokenizer.encode_batch(lines, add_special_tokens=False)
+    tokens = [token for each in encodings for token in compress(each.tokens, each.attention_mask)]
     if tokens and (share := tokens.count(unknown) / len(tokens)) > _MOST_UNKNOWN:
         raise invalid_argument(
             f"{path} does not know {share:.0%} of the text's tokens; is it for this language?"
