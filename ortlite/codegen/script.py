@@ -12,13 +12,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.target import CACHE_LINE
-from ortlite.framework.arrays import address_of
+from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import round_up
+from ortlite.plan.pending import array_of
+from ortlite.plan.sizes import larger
 
 # A script holds no address that changes between runs. It holds slots: places in a table of
 # addresses that each run supplies. These have a fixed meaning. FAULT is a word that a kernel sets
@@ -63,7 +63,7 @@ class Stage:
             assert len(arguments) == kernel.argument_count <= MAX_ARGUMENTS, kernel.name
             varying = [(n, word) for n, word in enumerate(arguments) if isinstance(word, Linear)]
             words += (kernel.address, len(arguments))
-            words += [word if isinstance(word, int) else 0 for word in arguments]
+            words += [0 if isinstance(word, Linear) else word for word in arguments]
             words.append(len(varying))
             for position, (start, strides, slot, limit) in varying:
                 slot_words.append(len(words))
@@ -98,17 +98,20 @@ def piece(total: int, size: int, axis: int) -> Linear:
     return Linear(total, (0,) * axis + (-size,), limit=size)
 
 
-class Script:
-    """Stages in one block of memory. Slots that have `homes` need no place in the table."""
+class Script(NamedTuple):
+    """Stages in one block of memory."""
 
-    def __init__(self, stages: Sequence[Stage], homes: Mapping[int, Home] | None = None) -> None:
-        encodings = [stage.encoding for stage in stages]
-        self.stage_count = len(stages)
-        scratch_bytes = max((encoding.scratch_bytes for encoding in encodings), default=0)
-        self.scratch_bytes = round_up(scratch_bytes, CACHE_LINE)
-        self.is_parallel = any(encoding.words[0] > 1 for encoding in encodings)
-        self._kernels = {kernel for encoding in encodings for kernel in encoding.kernels}
+    words: Array
+    stage_count: int
+    scratch_bytes: int  # for each thread
+    most_tasks: int  # in one stage
+    kernels: frozenset[Kernel]  # whose addresses it holds
+
+    @classmethod
+    def of(cls, stages: Sequence[Stage], homes: Mapping[int, Home] | None = None) -> Script:
+        """Slots that have `homes` need no place in the table."""
         words, homes = [0] * len(stages), homes or {}
+        scratch_bytes = most_tasks = 0
         for number, stage in enumerate(stages):
             start = words[number] = len(words)
             words += stage.encoding.words
@@ -117,9 +120,11 @@ class Script:
                     slot, offset = homes[slot]
                     words[start + place + 1] += offset
                 words[start + place] = slot
-        self._words = np.array(words, np.int64)
-        self.address = address_of(self._words)
-        self.nbytes = self._words.nbytes
+            scratch_bytes = larger(scratch_bytes, stage.encoding.scratch_bytes)
+            most_tasks = larger(most_tasks, words[start])
+        kernels = frozenset(kernel for stage in stages for kernel in stage.encoding.kernels)
+        scratch_bytes = round_up(scratch_bytes, CACHE_LINE)
+        return cls(array_of(words), len(stages), scratch_bytes, most_tasks, kernels)
 
 
 @generated

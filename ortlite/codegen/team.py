@@ -27,6 +27,7 @@ from ortlite.codegen.script import FIRST_FREE_SLOT, Call, Linear, Script, Stage,
 from ortlite.codegen.values import Int
 from ortlite.framework.allocator import aligned_empty
 from ortlite.framework.arrays import Array, address_of
+from ortlite.plan.pending import address
 
 # Words of the board that a team shares. The counters never go back, so a late worker cannot take
 # an old ticket for a new one. Those that different threads write are a cache line apart.
@@ -58,9 +59,9 @@ class Team:
         If another thread has the workers, this one works alone.
         """
         first, stop = (0, script.stage_count) if stages is None else (stages.start, stages.stop)
-        arguments = (script.address, first, stop, slots, scratch, script.scratch_bytes)
+        arguments = (address_of(script.words), first, stop, slots, scratch, script.scratch_bytes)
         lead = self._lead = self._lead or _lead()
-        crew = self._ready_crew() if self.size > 1 and script.is_parallel else None
+        crew = self._ready_crew() if self.size > 1 and script.most_tasks > 1 else None
         if crew is None or crew.lock.locked():
             lead.call(0, *arguments)
             return
@@ -70,7 +71,7 @@ class Team:
 
     def run_stages(self, *stages: Stage) -> None:
         """Run, once, stages whose addresses are all absolute."""
-        script = Script(stages)
+        script = Script.of(stages)
         slots = np.zeros(FIRST_FREE_SLOT, np.int64)
         scratch = aligned_empty((self.size * script.scratch_bytes,), np.uint8)
         self.run(script, address_of(slots), address_of(scratch))
@@ -96,7 +97,7 @@ def current_team() -> Team:
 
 def script_call(script: Script, slots: Linear, scratch: Linear) -> Call:
     """A call with which one task runs a whole script, alone."""
-    return Call(_lead(), [0, script.address, 0, script.stage_count, slots, scratch, 0])
+    return Call(_lead(), [0, address(script.words), 0, script.stage_count, slots, scratch, 0])
 
 
 class _Activation:

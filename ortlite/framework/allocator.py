@@ -35,6 +35,10 @@ def _default_limit() -> int:
 _limit = _default_limit()
 
 
+def allocation_limit() -> int:
+    return _limit
+
+
 def set_allocation_limit(nbytes: int) -> int:
     """Set the size of the largest single block of host memory. Returns the former limit.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ortlite.framework.arrays import Shape
@@ -266,9 +266,9 @@ class ConvolutionProblem:
         axis = Axis(sizes.get("input", 0), sizes.get("weight", 1), *(s[number] for s in steps))
         if "input" not in sizes:
             smallest = (sizes["output"] - 1) * axis.stride + axis.span - axis.padded
-            axis = replace(axis, input=max(smallest, 1))
+            axis = axis._replace(input=max(smallest, 1))
         if "weight" not in sizes:
-            axis = replace(axis, filter=_only_filter(axis, sizes["output"], tap))
+            axis = axis._replace(filter=_only_filter(axis, sizes["output"], tap))
         check_window_fits(axis, dimension)
         if sizes.get("output", axis.output) != axis.output:
             raise invalid_argument(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ortlite.framework.arrays import Shape
 from ortlite.framework.status import invalid_argument
@@ -64,7 +63,7 @@ def lower_conv_transpose(
             raise invalid_argument(
                 f"an input of {axis.input} leaves no output along spatial dimension {number}"
             )
-        axes.append(replace(axis, input=size, pad_start=start, pad_end=reached - start - size))
+        axes.append(axis._replace(input=size, pad_start=start, pad_end=reached - start - size))
     return count_loops({"output": x_shape, "weight": w_shape}, group, tuple(axes))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ UNCOUNTED_OVERHANG_OPSET = 19
 _LARGEST = 2**30  # of an attribute, so that products of two stay within 64 bits
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """A window that slides along one spatial dimension.
 
     At output `o`, tap `t` reads input `o * stride + t * dilation - pad_start`, or padding.
@@ -65,11 +64,11 @@ class Axis:
     def rounded_up(self) -> Axis:
         """With one more window if inputs are left over, unless it would start in the padding."""
         spare = -(self.padded - self.span) % self.stride
-        longer = replace(self, pad_end=self.pad_end + spare)
+        longer = self._replace(pad_end=self.pad_end + spare)
         last_start = (longer.output - 1) * self.stride - self.pad_start
         if last_start < self.input:
             return longer
-        return replace(longer, pad_end=longer.pad_end - self.stride)
+        return longer._replace(pad_end=longer.pad_end - self.stride)
 
 
 def overlaps(axes: Sequence[Axis]) -> Iterator[tuple[Shape, Slices, Slices]]:
@@ -135,7 +134,7 @@ def onnx_axes(
 def _same(axis: Axis, auto_pad: str) -> Axis:
     windows = divide_up(axis.input, axis.stride)
     start, end = split_padding((windows - 1) * axis.stride + axis.span - axis.input, auto_pad)
-    return replace(axis, pad_start=start, pad_end=end)
+    return axis._replace(pad_start=start, pad_end=end)
 
 
 def pooling_axes(axes: Sequence[Axis], ceil_mode: int) -> tuple[Axis, ...]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ortlite.framework.rounding import round_up
+from ortlite.plan.sizes import current, larger, signature
 
 
 class Buffer(NamedTuple):
@@ -17,10 +19,7 @@ class Buffer(NamedTuple):
 def place_buffers(
     buffers: Mapping[int, Buffer], stages: Sequence[Sequence[int]], alignment: int
 ) -> tuple[dict[int, int], int]:
-    """The offset for each slot, and the size of the workspace, given the slots of each stage.
-
-    A buffer goes in the lowest gap that is free from its first stage to its last.
-    """
+    """The offset for each slot, and the size of the workspace, given the slots of each stage."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for number, stage in enumerate(stages):
@@ -36,20 +35,41 @@ def place_buffers(
                 hosts[slot] = hosts.get(old, old)
                 last[hosts[slot]] = last[slot]
                 break
+    own = {slot: (number, last[slot]) for slot, number in first.items() if slot not in hosts}
+    sizes = {slot: round_up(buffers[slot].nbytes, alignment) for slot in own}
     offsets: dict[int, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end, last stage
-    total = 0
-    for slot, number in first.items():
-        if slot in hosts:
-            offsets[slot] = offsets[hosts[slot]]
-            continue
-        size = round_up(buffers[slot].nbytes, alignment)
-        live = sorted([block for block in live if block[2] >= number])
-        offset = 0
+    ends: dict[int, int] = {}
+    for slot, below in _stacking(own, sizes).items():
+        offsets[slot] = functools.reduce(larger, [ends[other] for other in below], 0)
+        ends[slot] = offsets[slot] + sizes[slot]
+    offsets |= {slot: offsets[host] for slot, host in hosts.items()}
+    return offsets, functools.reduce(larger, _distinct(ends.values()), 0)
+
+
+def _stacking(
+    lives: Mapping[int, tuple[int, int]], sizes: Mapping[int, int]
+) -> dict[int, list[int]]:
+    """From the lowest buffer up, those that lie below it at some time. That holds at any sizes.
+
+    At the current ones, a buffer goes in the lowest gap that is free throughout its life.
+    """
+    below: dict[int, list[int]] = {}
+    offsets: dict[int, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end, slot
+    for slot, (first, _) in lives.items():
+        size, offset = current(sizes[slot]), 0
+        live = sorted([block for block in live if lives[block[2]][1] >= first])
         for start, end, _ in live:
             if start - offset >= size:
                 break
             offset = end
-        live.append((offset, offset + size, last[slot]))
-        offsets[slot], total = offset, max(total, offset + size)
-    return offsets, total
+        below[slot], offsets[slot] = [], offset
+        for start, _, other in live:
+            upper, lower = (slot, other) if start < offset else (other, slot)
+            below[upper].append(lower)
+        live.append((offset, offset + size, slot))
+    return {slot: below[slot] for slot in sorted(offsets, key=offsets.__getitem__)}
+
+
+def _distinct(sizes: Iterable[int]) -> list[int]:
+    return list({signature([size]): size for size in sizes}.values())

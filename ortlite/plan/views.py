@@ -5,18 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortlite.framework.allocator import MAX_RANK, allocation_limit, check_allocation
 from ortlite.framework.arrays import Array, Shape
+from ortlite.plan.sizes import signature
 
 FLOAT32 = np.dtype(np.float32)
 
 
 class UnbindableError(Exception):
-    """Generated kernels cannot take these operands; the NumPy kernels will, or say why not."""
+    """Generated kernels cannot take these operands; the NumPy kernels will, or say what is wrong.
+
+    The message is the reason that explain() shows.
+    """
 
 
 class View(NamedTuple):
@@ -45,6 +50,10 @@ class View(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def layout(self) -> Hashable:
+        """A key for all but the slot."""
+        return signature((self.offset, *self.shape, *self.strides)), self.dtype
 
     def is_contiguous(self) -> bool:
         expected = contiguous_strides(self.shape)
@@ -121,7 +130,7 @@ def reshaped_together(old: Shape, new: Shape) -> list[list[int]]:
 
     Axes of length 1 are left out.
     """
-    edges = set(itertools.accumulate(new, operator.mul))
+    edges = list(itertools.accumulate(new, operator.mul))
     blocks: list[list[int]] = []
     size = 1
     for axis, length in enumerate(old):
@@ -140,6 +149,12 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
+def check_room(shape: Shape, what: str) -> None:
+    """`check_allocation` for float32, in a way that leaves the sizes free below the limit."""
+    if len(shape) > MAX_RANK or math.prod(shape) * FLOAT32.itemsize > allocation_limit():
+        check_allocation(shape, FLOAT32, what)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
@@ -147,7 +162,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = length
             elif length != 1 and length != result[axis]:
-                raise UnbindableError
+                raise UnbindableError("the operands' shapes do not broadcast")
     return tuple(result)
 
 

@@ -52,7 +52,6 @@ def guard_pages(monkeypatch):
     It starts as NaN, so that reading what was never written shows in the result. The buffers of
     a piece of a batch share one scratch area, so there is no guard between them.
     """
-    sizes = {}
     sides = itertools.cycle(["end", "end", "start"])
     finish, constant = Binder.finish, Binder.constant
 
@@ -60,16 +59,17 @@ def guard_pages(monkeypatch):
         return guarded(np.full(shape, np.nan if dtype == np.float32 else 255, dtype), next(sides))
 
     def moved(array):
-        return guarded(array, next(sides)) if array.flags.c_contiguous else array
+        is_plain = type(array) is np.ndarray and array.flags.c_contiguous
+        return guarded(array, next(sides)) if is_plain else array
 
     def recording_finish(binder, outputs):
         binding = finish(binder, outputs)
-        sizes[id(binding)] = {slot: buffer.nbytes for slot, buffer in binder.buffers.items()}
-        return binding
+        sizes = {slot: buffer.nbytes for slot, buffer in binder.buffers.items()}
+        return binding._replace(constants=[*binding.constants, sizes])  # A plan fills them in.
 
     def run(_, binding, inputs, parts=()):
         team, script = current_team(), binding.script
-        arrays = {slot: poisoned(size // 4) for slot, size in sizes[id(binding)].items()}
+        arrays = {slot: poisoned(size // 4) for slot, size in binding.constants[-1].items()}
         arrays |= dict(zip(binding.input_slots, map(moved, inputs), strict=True))
         arrays |= {view.slot: poisoned(view.shape) for view in binding.outputs}
         arrays[FAULT] = guarded(np.zeros(1, np.int64))

@@ -6,9 +6,8 @@ from ortlite.graph.ir import Node
 from ortlite.kernels import registry
 from ortlite.kernels.device.operators import find_operator
 from ortlite.kernels.reference import REFERENCE_OPERATORS
-from ortlite.lowering.cpu import rearranging
 from ortlite.optimizer.expand import composites
-from ortlite.optimizer.fuse import translation
+from ortlite.optimizer.fuse import rearrangements, translation
 from tests.support import backend_cases
 from tests.support.operator_cases import operator_versions
 
@@ -26,8 +25,8 @@ FUSED = (
 
 def _families():
     plain = registry.operators("numpy") | {("", op_type) for op_type in BUILT_IN}
-    views = ("Concat", "Gather", *rearranging._RESHAPES, *rearranging._SELECTIONS)
-    views += rearranging._COPIES
+    views = ("Concat", "Gather", *rearrangements.RESHAPES, *rearrangements._SELECTIONS)
+    views += rearrangements._COPIES
     return {
         "Sparse": registry.operators("sparse"),
         "Generated": {("", op_type) for op_type in (*translation.OPERATORS, *views, *FUSED)}

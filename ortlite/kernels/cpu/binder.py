@@ -1,10 +1,9 @@
-"""Binding: turning operations on concrete shapes into a script and a memory plan."""
+"""Binding: turning operations on views into a script and a memory plan."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,12 +15,13 @@ from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.layout.copying import copy_stage
 from ortlite.kernels.cpu.tiling import LINE, PANEL, Tile, Tiling
 from ortlite.plan.buffers import Buffer, place_buffers
-from ortlite.plan.views import FLOAT32, UnbindableError, View, reshaped_together
+from ortlite.plan.pending import Pending, address, array_of, derive, measure, now
+from ortlite.plan.sizes import signature
+from ortlite.plan.views import FLOAT32, UnbindableError, View, contiguous_strides, reshaped_together
 
 
-@dataclass(frozen=True)
-class Binding:
-    """What is run for one set of input shapes. It is never changed, so runs can share it."""
+class Binding(NamedTuple):
+    """What is run for one set of sizes. It is never changed, so runs can share it."""
 
     script: Script
     offsets: Array  # of each slot in the workspace
@@ -29,7 +29,7 @@ class Binding:
     input_slots: list[int]
     outputs: list[View]  # contiguous, each with a slot of its own
     constants: list[object]  # whose addresses the script holds
-    nbytes: int  # of the script, and of what was made for it
+    tables: list[Array]  # likewise, but made for this binding
 
 
 class Binder:
@@ -39,45 +39,55 @@ class Binder:
         self.threads = threads
         self.stages: list[Stage] = []
         self.buffers: dict[int, Buffer] = {}  # by slot
-        self.copies: dict[tuple[View, Shape, int], View] = {}
+        self.copies: dict[Hashable, View] = {}
         self.copied_slots: list[int] = []  # the source and the copy, for each call of `rearranged`
         self.slot_count = FIRST_FREE_SLOT
-        self._made_bytes = 0
         self._input_slots: list[int] = []
         self._constants: list[object] = []
-        self._address_slots: dict[int, int] = {}
+        self._tables: dict[int, Array] = {}  # by identity
+        self._address_slots: dict[Hashable, int] = {}
+        self._homes: dict[int, Home] = {}  # of those slots
         self._moves: dict[int, Home] = {}  # buffers that became part of another
 
     def input(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
         """An array whose address each run supplies, with this one's shape and strides."""
-        return self.given(_view_of(array, dtype, ABSOLUTE))
+        return self.given(checked_view(layout_of(array), array.dtype, dtype))
 
     def given(self, model: View) -> View:
         """The same for memory that is laid out like `model`."""
         self._input_slots.append(slot := self.new_slot())
         return model._replace(slot=slot, offset=0)
 
-    def constant(self, array: Array, dtype: npt.DTypeLike = np.float32) -> View:
-        array = array if array.flags.aligned else array.copy()
-        self._constants.append(array)
-        return _view_of(array, dtype, self.slot_at(address_of(array)))
+    def constant(self, array: Array | Pending, dtype: npt.DTypeLike = np.float32) -> View:
+        """An array that is the same in every run at these sizes."""
+        if type(now(array)) is not np.ndarray:
+            raise UnbindableError("generated kernels take no sparse operand")
+        if isinstance(array, Pending):
+            array = derive(_aligned, array)
+            start = self.table(array)
+        else:
+            self._constants.append(array := _aligned(array))
+            start = address_of(array)
+        view = checked_view(measure(array, layout_of), array.dtype, dtype)
+        return view._replace(slot=self.slot_at(start))
 
-    def slot_at(self, address: int) -> int:
+    def slot_at(self, start: int) -> int:
         """A slot for memory that outlives the binding, so that a repeat can replace it."""
-        if (slot := self._address_slots.get(address)) is None:
-            slot = self._address_slots[address] = self.new_slot()
+        if (slot := self._address_slots.get(key := signature([start]))) is None:
+            slot = self._address_slots[key] = self.new_slot()
+            self._homes[slot] = Home(ABSOLUTE, start)
         return slot
 
-    def table(self, integers: Array) -> int:
-        """The address of a contiguous array that was made for this binding."""
-        self._constants.append(integers)
-        self._made_bytes += integers.nbytes
-        return address_of(integers)
+    def table(self, array: Any) -> int:
+        """The address of an array, maybe pending, that was made for this binding."""
+        self._tables[id(array)] = array
+        return address(array)
 
     def hold(self, inner: Binding) -> None:
         """Keep alive a binding that this one's stages run."""
-        self._constants.append(inner)
-        self._made_bytes += inner.nbytes
+        self._constants += (inner.script.kernels, inner.constants)
+        for array in (inner.script.words, inner.offsets, *inner.tables):
+            self._tables[id(array)] = array
 
     def allocate(
         self,
@@ -147,7 +157,7 @@ class Binder:
 
     def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
         """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
-        key = (view, tuple(order), lane_axes)
+        key = (view.slot, view.layout(), tuple(order), lane_axes)
         if (result := self.copies.get(key)) is None:
             result = self.copies[key] = self.allocate(view.shape, order, lane_axes)
             self.copy(view, result)
@@ -183,14 +193,10 @@ class Binder:
         placed, workspace_bytes = place_buffers(
             self.buffers, [stage.slots for stage in stages], CACHE_LINE
         )
-        offsets = np.zeros(self.slot_count, np.int64)
-        offsets[list(placed)] = list(placed.values())
-        homes = {slot: Home(ABSOLUTE, address) for address, slot in self._address_slots.items()}
-        script = Script(self.stages, homes | self._moves)
-        nbytes = script.nbytes + self._made_bytes
-        return Binding(
-            script, offsets, workspace_bytes, self._input_slots, results, self._constants, nbytes
-        )
+        offsets = array_of([placed.get(slot, 0) for slot in range(self.slot_count)])
+        script = Script.of(self.stages, self._homes | self._moves)
+        kept = self._constants, list(self._tables.values())
+        return Binding(script, offsets, workspace_bytes, self._input_slots, results, *kept)
 
     def new_slot(self) -> int:
         self.slot_count += 1
@@ -215,10 +221,25 @@ class Binder:
 
 def pitch(lanes: int) -> int:
     """The distance between rows: an odd count of cache lines, so that they use every cache set."""
-    return lanes if lanes == 1 else (divide_up(lanes, LINE) | 1) * LINE
+    return lanes if lanes == 1 else (divide_up(lanes, LINE) // 2 * 2 + 1) * LINE
 
 
-def _view_of(array: Array, dtype: npt.DTypeLike, slot: int) -> View:
-    if type(array) is not np.ndarray or array.dtype != dtype or array.size == 0:
-        raise UnbindableError
-    return View.of(array, slot)
+def layout_of(array: Array) -> list[int]:
+    """Whether it is contiguous, its shape, and its strides in elements."""
+    strides = [stride // array.itemsize for stride in array.strides]
+    return [int(array.flags.c_contiguous), *array.shape, *strides]
+
+
+def checked_view(layout: Sequence[int], dtype: np.dtype[Any], wanted: npt.DTypeLike) -> View:
+    """A view with no slot yet, from a `layout_of`."""
+    is_contiguous, *sizes = layout
+    shape, strides = tuple(sizes[: len(sizes) // 2]), tuple(sizes[len(sizes) // 2 :])
+    if dtype != wanted:
+        raise UnbindableError(f"an operand is {dtype}, where the kernel takes {np.dtype(wanted)}")
+    if 0 in shape:
+        raise UnbindableError("generated kernels take no empty operand")
+    return View(ABSOLUTE, 0, shape, contiguous_strides(shape) if is_contiguous else strides, dtype)
+
+
+def _aligned(array: Array) -> Array:
+    return array if array.flags.aligned else array.copy()

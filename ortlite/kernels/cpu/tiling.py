@@ -8,6 +8,7 @@ from ortlite.codegen.script import SCRATCH, Argument, Linear, piece
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up, round_up
+from ortlite.plan.sizes import larger, varies
 from ortlite.plan.views import View
 
 ITEM = 4  # bytes in a float32, the type of all scratch
@@ -52,7 +53,7 @@ class Tiling:
     def for_streaming(cls, shape: Shape, multiple: int) -> Tiling:
         """Tiles for light work that reads each element once."""
         lanes = even_piece(shape[-1], _TASK_ELEMENTS, multiple)
-        return cls(shape, max(_TASK_ELEMENTS // lanes, 1), lanes)
+        return cls(shape, larger(_TASK_ELEMENTS // lanes, 1), lanes)
 
     @property
     def first_row(self) -> Linear:
@@ -77,4 +78,6 @@ class Tiling:
 
 
 def _extent(total: int, size: int, axis: int) -> Argument:
-    return min(total, size) if total <= size or total % size == 0 else piece(total, size, axis)
+    if varies(total) or varies(size) or (total > size and total % size):
+        return piece(total, size, axis)
+    return min(total, size)

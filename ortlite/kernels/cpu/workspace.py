@@ -75,7 +75,7 @@ class Workspaces:
             team.run(binding.script, workspace.address, workspace.scratch, stages)
             report(start, time.perf_counter_ns())
         if workspace.fault[0]:
-            raise UnbindableError
+            raise UnbindableError("a kernel met an index out of range, or inf or NaN by a zero")
         self._idle.append(workspace)
         return outputs
 

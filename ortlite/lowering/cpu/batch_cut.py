@@ -61,10 +61,11 @@ def _follow(
             for name, axis in zip(inputs, found, strict=True):
                 spanned = axis if axis in _long_axes(values[name].shape) else None
                 if axes.setdefault(name, spanned) != spanned:
-                    raise UnbindableError
+                    raise UnbindableError("a value would be cut along two axes")
     lengths = [values[name].shape[axis] for name, axis in axes.items() if axis is not None]
-    if (items := math.gcd(*lengths)) == 1:
-        raise UnbindableError
+    items = min(lengths)
+    if any(length % items for length in lengths) and (items := math.gcd(*lengths)) == 1:
+        raise UnbindableError("the lengths along the axis have no common part")
     return BatchCut(items, axes, nodes[::-1])
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,14 +39,12 @@ def piece_size(cut: BatchCut, values: Mapping[str, Any], workspace: int, threads
     major = [(view, axis) for view, axis in results if view.size > largest // _MINOR]
     narrowest = min(view.shape[axis] * view.strides[axis] for view, axis in major)
     result_bytes = sum(view.nbytes for view, _ in results)
-    least_fraction = max(  # of the batch, in one piece
-        sum(_shared_bytes(node, cut, values) for node in cut.nodes) / result_bytes,
-        PANEL / narrowest,  # The cut may go across the lanes.
-        _LEAST_PIECE_BYTES / workspace,
-        1 / cut.items,
-    )
-    # A power of two fills panels, and divides the usual batches.
-    size = 1 << math.ceil(math.log2(least_fraction * cut.items))
+    shared_bytes = sum(_shared_bytes(node, cut, values) for node in cut.nodes)
+    # What a piece needs, and how much of that the batch has. The cut may go across the lanes.
+    needs = (shared_bytes, result_bytes), (PANEL, narrowest), (_LEAST_PIECE_BYTES, workspace)
+    size = 1  # A power of two fills panels, and divides the usual batches.
+    while size < cut.items and any(least * cut.items > size * whole for least, whole in needs):
+        size *= 2
     fits = workspace * size <= _MOST_PIECE_BYTES * cut.items
     return size if fits and cut.items >= _FEWEST_ROUNDS * threads * size else 0
 
@@ -93,12 +90,14 @@ class Pieces:
         self._add_piece(inner, size, *[self._given(inner, v, size) for v in (sources, results)])
         binder.hold(piece := inner.finish([]))
         if piece.workspace_bytes > _MOST_PIECE_BYTES:  # What all items share did not shrink.
-            raise UnbindableError
+            raise UnbindableError("a piece would be too large")
         count = cut.items // (size * binder.threads) * binder.threads
         together = divide_up(LONG_RUN_BYTES, piece.workspace_bytes or 1) * binder.threads
-        for first in range(0, count, together):
+        first = 0
+        while first < count:
             starts = [self._starts(name, view, first, size) for name, view in arguments]
             binder.stages.append(nested_stage(piece, min(together, count - first), starts))
+            first += together
 
         if rest := cut.items - count * size:
             parts = [

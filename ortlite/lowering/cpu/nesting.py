@@ -8,8 +8,8 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.script import ABSOLUTE, FAULT, SCRATCH, Call, Linear, Stage
 from ortlite.codegen.team import script_call
-from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu.binder import Binding
+from ortlite.plan.pending import address
 
 
 def nested_stage(inner: Binding, tasks: int, inputs: Sequence[Linear]) -> Stage:
@@ -21,8 +21,8 @@ def nested_stage(inner: Binding, tasks: int, inputs: Sequence[Linear]) -> Stage:
     given = dict(zip(inner.input_slots, inputs, strict=True))
     given |= {ABSOLUTE: Linear(0), FAULT: Linear(0, slot=FAULT)}
     calls = [
-        Call(_lay_out(), [slots, address_of(inner.offsets), len(inner.offsets), buffers]),
-        *[Call(_set_slot(), [slots, slot, address]) for slot, address in given.items()],
+        Call(_lay_out(), [slots, address(inner.offsets), inner.offsets.size, buffers]),
+        *[Call(_set_slot(), [slots, slot, start]) for slot, start in given.items()],
         script_call(inner.script, slots, scratch),
     ]
     return Stage([tasks], calls, slots.start + inner.offsets.nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -19,14 +19,22 @@ from ortlite.lowering.cpu.rearranging import (
     rearrange,
     rearrange_to,
     rearranging_pattern,
-    stand_in,
 )
 from ortlite.lowering.cpu.repeats import Repeats
+from ortlite.lowering.cpu.size_rules import read_shape, work_out
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
+from ortlite.plan.pending import SizeArray
+from ortlite.plan.sizes import signature
 from ortlite.plan.views import UnbindableError, View
 
 _SMALL_PARAMETER = 64
+
+
+class Outline(NamedTuple):
+    """An input of which only the shape is asked."""
+
+    shape: Shape
 
 
 class NodeBinder:
@@ -89,10 +97,10 @@ class NodeBinder:
             return [node.operation.bind(binder, operands, leaves=leaves)]
         prepared, count = self._prepared[node], len(self.data_inputs[node])
         if node.op_type in SHAPE_READERS:
-            return prepared(stand_in(operands[0]))
+            return [read_shape(node, operands[0].shape)]
         if any(type(operand) is View for operand in operands[count:]):
-            raise UnbindableError  # a parameter that is not known until the run
-        return rearrange(prepared, binder, operands) if count else prepared(*operands)
+            raise UnbindableError("a parameter is computed by a kernel of the same region")
+        return rearrange(prepared, binder, operands) if count else work_out(prepared, operands)
 
     def _data_types(self) -> dict[str, npt.DTypeLike]:
         dtypes: dict[str, npt.DTypeLike] = {}
@@ -128,4 +136,6 @@ def _identity(parameter: Any) -> Hashable:
     """Equal only for equal parameters, for as long as they exist."""
     if type(parameter) is np.ndarray and parameter.size <= _SMALL_PARAMETER:
         return parameter.dtype, parameter.shape, parameter.tobytes()
+    if type(parameter) is SizeArray:
+        return parameter.dtype, parameter.shape, signature(parameter.items)
     return id(parameter)

@@ -1,6 +1,6 @@
 """Operators that only rearrange elements. Most give a view of the same memory, and cost nothing.
 
-Their NumPy kernels say what they mean: each is run on a stand-in whose elements have no bytes.
+Their NumPy kernels check the parameters: each is run on a stand-in whose elements have no bytes.
 """
 
 from __future__ import annotations
@@ -10,20 +10,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array, Shape, address_of
+from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.status import Error
 from ortlite.graph.ir import Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.layout.gathering import gather_elements
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.dispatch import PreparedNode
-from ortlite.kernels.numpy.common import integers
 from ortlite.kernels.numpy.padding import pad_margins
+from ortlite.lowering.cpu.view_rules import reshaped, selected
 from ortlite.optimizer.fuse.rearrangements import RESHAPES
-from ortlite.plan.views import UnbindableError, View
+from ortlite.plan.pending import items_of, now
+from ortlite.plan.views import UnbindableError, View, check_room
 
 _NO_BYTES = np.dtype([])
 
@@ -34,11 +33,6 @@ def rearranging_pattern(node: Node) -> Pattern | None:
     return None if node.op_type in ("Concat", "Pad") else Pattern(form)
 
 
-def stand_in(value: Any) -> Array:
-    """An array with the shape of a view or of any tensor."""
-    return np.empty(value.shape, _NO_BYTES)
-
-
 def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> list[View]:
     """The node's outputs, given views for its `rearranged_inputs` and arrays for the others."""
     node, (view, *parameters) = prepared.node, inputs
@@ -47,18 +41,20 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
     if node.op_type == "Pad":
         return [_pad(binder, view, *_padding(node, view.ndim, parameters))]
     if node.op_type == "Gather":
-        return [_pick(view, int(parameters[0]), node.attributes.get("axis", 0))]
+        return [_pick(view, items_of(parameters[0])[0], node.attributes.get("axis", 0))]
     if node.op_type == "GatherElements":
         return [gather_elements(binder, view, parameters[0], node.attributes.get("axis", 0))]
     if node.op_type == "Tile":
         return [_tile(binder, view, parameters[0])]
+    try:
+        prepared(np.empty(now(view.shape), _NO_BYTES), *now(parameters))
+    except Error as error:  # It will fail again, and describe its real operands.
+        raise UnbindableError(str(error)) from None
     if node.op_type in RESHAPES:
-        return [binder.reshape(view, _rehearse(prepared, stand_in(view), *parameters)[0].shape)]
+        return [binder.reshape(view, reshaped(node, view.shape, parameters))]
     if node.op_type == "Transpose":
-        _rehearse(prepared, stand_in(view))  # for its checks
         return [view.transpose(_permutation(node, view.ndim))]
-    whole = as_strided(stand_in(view), view.shape, view.strides)
-    return [_selected(view, whole, part) for part in _rehearse(prepared, whole, *parameters)]
+    return selected(node, view, parameters)
 
 
 def rearranged_axes(node: Node, inputs: Sequence[Any], result: View, axis: int) -> InputAxes:
@@ -89,7 +85,7 @@ def rearranged_axes(node: Node, inputs: Sequence[Any], result: View, axis: int) 
         case _:
             is_untouched = False
     if not is_untouched:
-        raise UnbindableError
+        raise UnbindableError("it moves elements along that axis")
     return [found] * (len(inputs) if node.op_type == "Concat" else 1)
 
 
@@ -107,35 +103,21 @@ def _permutation(node: Node, rank: int) -> Sequence[int]:
     return node.attributes.get("perm") or range(rank)[::-1]
 
 
-def _rehearse(prepared: PreparedNode, *inputs: Any) -> tuple[Array, ...]:
-    try:
-        return prepared(*inputs)
-    except Error:
-        raise UnbindableError from None  # It will fail again, and describe its real operands.
-
-
-def _selected(view: View, whole: Array, part: Array) -> View:
-    if not part.size:
-        raise UnbindableError
-    check_allocation(part.shape, np.float32, "a broadcast value")
-    offset = view.offset + view.dtype.itemsize * (address_of(part) - address_of(whole))
-    return View(view.slot, offset, part.shape, part.strides, view.dtype)
-
-
 def _pick(view: View, index: int, axis: int) -> View:
     if not -view.ndim <= axis < view.ndim or not -view.shape[axis] <= index < view.shape[axis]:
-        raise UnbindableError
+        raise UnbindableError("the axis or the index is out of range")
     others = [other for other in range(view.ndim) if other != axis % view.ndim]
-    return view.narrow(axis, index % view.shape[axis], 1).transpose(others)
+    return view.narrow(axis, index + view.shape[axis] if index < 0 else index, 1).transpose(others)
 
 
 def _tile(binder: Binder, view: View, repeats: Array) -> View:
     """Each axis gains an outer one that repeats it, and then the two merge."""
-    if type(repeats) is not np.ndarray or repeats.shape != (view.ndim,) or any(repeats < 1):
-        raise UnbindableError
-    pairs = list(zip(repeats.tolist(), view.shape, strict=True))
+    counts = items_of(repeats) if type(now(repeats)) is np.ndarray and repeats.ndim == 1 else [0]
+    if len(counts) != view.ndim or any(count < 1 for count in counts):
+        raise UnbindableError("the repeats are not a positive count for each axis")
+    pairs = list(zip(counts, view.shape, strict=True))
     shape = tuple([count * length for count, length in pairs])
-    check_allocation(shape, np.float32, "a tiled value")
+    check_room(shape, "a tiled value")
     strides = tuple([step for stride in view.strides for step in (0, stride)])
     return binder.reshape(view._replace(shape=sum(pairs, ()), strides=strides), shape)
 
@@ -143,10 +125,11 @@ def _tile(binder: Binder, view: View, repeats: Array) -> View:
 def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
     model = max(parts, key=lambda part: part.size)
     if not -model.ndim <= axis < model.ndim:
-        raise UnbindableError
+        raise UnbindableError("the axis is out of range")
     axis %= model.ndim
-    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
-        raise UnbindableError
+    outlines = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
+    if any(outline != outlines[0] for outline in outlines):
+        raise UnbindableError("the parts differ along another axis")
     length = sum(part.shape[axis] for part in parts)
     result = binder.allocate_like(model, (*model.shape[:axis], length, *model.shape[axis + 1 :]))
     is_outermost = all(result.shape[other] == 1 for other in _outside(result, axis))
@@ -183,10 +166,11 @@ def _padding(
     given: list[Any] = [*(parameters or stated), None, None]
     pads, value, axes = given[:3]
     try:
-        fill = np.zeros((), np.float32) if value is None else value.reshape(())
-        return pad_margins(integers(pads), axes, rank), fill
-    except ValueError:
-        raise UnbindableError from None
+        listed = None if axes is None else np.array([int(axis) for axis in items_of(axes)])
+        margins = pad_margins(items_of(pads), listed, rank)
+    except ValueError as error:
+        raise UnbindableError(str(error)) from None
+    return margins, np.zeros((), np.float32) if value is None else value
 
 
 def _pad(binder: Binder, view: View, margins: list[tuple[int, int]], fill: Array) -> View:
@@ -195,17 +179,18 @@ def _pad(binder: Binder, view: View, margins: list[tuple[int, int]], fill: Array
     for axis, (before, after) in enumerate(margins):  # Negative margins crop.
         view = view.narrow(axis, max(-before, 0), view.shape[axis] + min(before, 0) + min(after, 0))
     margins = [(max(before, 0), max(after, 0)) for before, after in margins]
-    if not view.ndim or min(view.shape) < 1:
-        raise UnbindableError
+    if not view.ndim or any(length < 1 for length in view.shape):
+        raise UnbindableError("nothing is left of the input")
     shape = tuple([size + sum(margin) for size, margin in zip(view.shape, margins, strict=True)])
-    check_allocation(shape, np.float32, "a padded value")
+    check_room(shape, "a padded value")
     inside = result = binder.allocate_like(view, shape)
-    filler = binder.constant(fill)
+    if (filler := binder.constant(fill)).size != 1:
+        raise UnbindableError("the fill is not one value")
     for axis, (before, after) in enumerate(margins):
         for start, length in (0, before), (shape[axis] - after, after):
             if length:
                 border = inside.narrow(axis, start, length)
-                binder.copy(filler.broadcast_to(border.shape), border)
+                binder.copy(filler.transpose([]).broadcast_to(border.shape), border)
         inside = inside.narrow(axis, before, view.shape[axis])
     binder.copy(view, inside)
     return result

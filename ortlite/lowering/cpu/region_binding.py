@@ -1,40 +1,48 @@
-"""Binds a region to one set of input shapes."""
+"""Binds a region to sizes, which may be variables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlite.framework.allocator import check_allocation
-from ortlite.framework.arrays import Array, owner_of
-from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.cpu.binder import Binder, Binding
+from ortlite.framework.arrays import Array, Shape, owner_of
+from ortlite.graph.ir import Graph, Node, ValueType
+from ortlite.kernels.cpu.binder import Binder, Binding, checked_view
 from ortlite.lowering.cpu.batch_cut import find_cut
 from ortlite.lowering.cpu.batch_pieces import LARGE_BATCH_BYTES, LONG_RUN_BYTES, Pieces, piece_size
-from ortlite.lowering.cpu.node_binding import NodeBinder
+from ortlite.lowering.cpu.node_binding import NodeBinder, Outline
+from ortlite.lowering.cpu.size_rules import SHORT_VECTOR
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
-from ortlite.plan.views import UnbindableError, View
+from ortlite.plan.pending import derive
+from ortlite.plan.views import UnbindableError, View, check_room
 from ortlite.sparse.host import read_only
 
 
-@dataclass(frozen=True)
-class BoundRegion:
+class Inputs(NamedTuple):
+    """All that a binding may know of a region's inputs."""
+
+    layouts: dict[str, tuple[Sequence[int], np.dtype[Any]]]
+    shapes: dict[str, Shape]
+    arrays: dict[str, Any]
+
+
+class BoundRegion(NamedTuple):
     binding: Binding
     computed: list[str]  # the names of the binding's outputs
     known: dict[str, Array]  # the outputs that the shapes decide
     stage_ends: list[int]  # for each fused node, if the batch is whole
     is_long: bool
-    nbytes: int
 
 
 class RegionBinder:
     """Sorts a region's inputs by what a binding depends on, and makes bindings.
 
     Attributes:
-        by_value: Parameters, such as the shape for a Reshape.
+        by_items: Parameters that are a few integers, such as the shape for a Reshape.
+        by_value: Other parameters.
         by_layout: The data that kernels read: their shapes and strides matter.
         by_shape: Values of which only the shape is asked.
     """
@@ -51,40 +59,49 @@ class RegionBinder:
                 parameters.update(node.inputs[len(names) :])
         data = self._nodes.dtypes.keys()
         self._computed_data = data - self._constants.keys()
-        self.by_value = [name for name in graph.inputs if name in parameters]
+        given = [name for name in graph.inputs if name in parameters]
+        self.by_items = [name for name in given if _holds_sizes(graph.type_of(name))]
+        self.by_value = [name for name in given if name not in self.by_items]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]
 
-    def bind(self, inputs: Mapping[str, Any], *, keep_whole: bool) -> BoundRegion:
+    def bind(self, inputs: Inputs, *, keep_whole: bool) -> BoundRegion:
         """A large batch is bound in pieces if it can be, unless asked to `keep_whole`."""
         graph, binder = self._graph, Binder(self._threads)
-        values: dict[str, Any] = dict(self._constants)
-        values.update({name: inputs[name].copy() for name in self.by_value})
-        values.update(self._views(binder, inputs))
-        values.update({name: inputs[name] for name in self.by_shape})
+        values: dict[str, Any] = self._constants | inputs.arrays | self._views(binder, inputs)
+        values.update({name: Outline(shape) for name, shape in inputs.shapes.items()})
         stage_ends = self._nodes.bind(binder, graph.nodes, values)
 
         computed = [name for name in graph.outputs if type(values[name]) is View]
-        known = {name: read_only(values[name]) for name in graph.outputs if name not in computed}
+        known = {
+            name: derive(read_only, values[name]) for name in graph.outputs if name not in computed
+        }
         for name in computed:
-            check_allocation(values[name].shape, np.float32, f"value {name!r}")
+            check_room(values[name].shape, f"value {name!r}")
         binding = binder.finish([values[name] for name in computed])
         workspace = binding.workspace_bytes
         if workspace >= LARGE_BATCH_BYTES and not keep_whole:
             binding = self._in_pieces(inputs, values, computed, workspace) or binding
 
-        kept = [*known.values(), *[values[name] for name in self._computed_data]]
-        made = [array for key, array in _owners(kept).items() if key not in self._constant_owners]
-        nbytes = binding.nbytes + sum(array.nbytes for array in made)
-        is_long = workspace >= LONG_RUN_BYTES
-        return BoundRegion(binding, computed, known, stage_ends, is_long, nbytes)
+        made = [values[name] for name in self._computed_data]
+        binding.tables.extend(value for value in made if type(value) is np.ndarray)
+        return BoundRegion(binding, computed, known, stage_ends, workspace >= LONG_RUN_BYTES)
 
-    def _views(self, binder: Binder, inputs: Mapping[str, Any]) -> dict[str, View]:
+    def bytes_of(self, bound: BoundRegion) -> int:
+        """The memory that was made for one set of sizes."""
+        owners = _owners([*bound.known.values(), *bound.binding.tables])
+        made = [array.nbytes for key, array in owners.items() if key not in self._constant_owners]
+        return bound.binding.script.words.nbytes + sum(made)
+
+    def _views(self, binder: Binder, inputs: Inputs) -> dict[str, View]:
         dtypes = self._nodes.dtypes
-        return {name: binder.input(inputs[name], dtypes[name]) for name in self.by_layout}
+        return {
+            name: binder.given(checked_view(layout, dtype, dtypes[name]))
+            for name, (layout, dtype) in inputs.layouts.items()
+        }
 
     def _in_pieces(
-        self, inputs: Mapping[str, Any], values: dict[str, Any], outputs: list[str], workspace: int
+        self, inputs: Inputs, values: dict[str, Any], outputs: list[str], workspace: int
     ) -> Binding | None:
         cut = find_cut(self._nodes.data_inputs, values, outputs)
         if cut is None or not (size := piece_size(cut, values, workspace, self._threads)):
@@ -94,6 +111,12 @@ class RegionBinder:
             return pieces.bind(binder, self._views(binder, inputs), size)
         except UnbindableError:  # such as for a piece too large, or a Split that names the batch
             return None
+
+
+def _holds_sizes(described: ValueType) -> bool:
+    lengths = [n if isinstance(n, int) else SHORT_VECTOR + 1 for n in described.shape or ()]
+    is_short = described.shape is not None and math.prod(lengths) <= SHORT_VECTOR
+    return is_short and described.dtype in (np.int64, np.int32)
 
 
 def _owners(values: Iterable[Any]) -> dict[int, Array]:

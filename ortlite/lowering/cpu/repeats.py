@@ -40,7 +40,7 @@ class Repeats:
         binder = self._binder
         given = [view.slot for view in inputs] + [binder.slot_at(each) for each in addresses]
         aliases = tuple([given.index(slot) for slot in given])
-        key = (form, aliases, *[view[1:] for view in inputs])
+        key = (form, aliases, *[view.layout() for view in inputs])
         if (recording := self._recordings.get(key)) is not None:
             slots = dict(zip(recording.given, given, strict=True))
             if all(slots.get(slot, slot) == slot for slot in recording.shared):

@@ -13,6 +13,7 @@ import numpy as np
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.workspace import TimedParts, Workspaces
+from ortlite.lowering.cpu.plans import Plans
 from ortlite.lowering.cpu.region_binding import BoundRegion, RegionBinder
 from ortlite.optimizer.settings import Settings
 from ortlite.plan.views import UnbindableError
@@ -26,7 +27,7 @@ _MOST_BINDING_BYTES = 8 << 20
 
 
 class Region(Step):
-    """Bound once for each set of input shapes, and then run in one native call.
+    """Bound once for a range of input shapes, and then run in one native call.
 
     Inputs that generated kernels cannot take, such as sparse or empty ones, make it run node by
     node, and only the nodes that meet them fall back to their NumPy twins.
@@ -42,14 +43,14 @@ class Region(Step):
         self._fused = [node for node in graph.nodes if isinstance(node, KernelNode)]
         self._binder = RegionBinder(graph, once, settings.threads)
         self._rows = self._generated_rows()
-        self._bindings: dict[Hashable, BoundRegion | None] = {}
+        self._plans, self._recent = Plans(self._binder), _Recent()
         self._twins: dict[Obstacle, Twin] = {}
-        self._latest_twin: Twin | None = None  # if the latest run needed one
+        self._latest_twin: tuple[Twin, str] | None = None  # if the latest run needed one, and why
 
     def run(self, values: Values, context: RunContext) -> None:
         bound = self._bound(values)
-        if bound is None:
-            self._fall_back(values, context)
+        if isinstance(bound, str):
+            self._fall_back(values, context, bound)
         elif not bound.is_long:
             self._run_bound(bound, values, context)
         else:  # Between stages, Ctrl-C and `terminate` get their turn.
@@ -60,8 +61,8 @@ class Region(Step):
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
         bound = self._bound(values, keep_whole=True)  # so that each step has one time
-        if bound is None:
-            self._fall_back(values, context)
+        if isinstance(bound, str):
+            self._fall_back(values, context, bound)
             return
         rows = list(self._rows)
         if self._once:
@@ -75,40 +76,38 @@ class Region(Step):
         self._run_bound(bound, values, context, timed)
 
     def explain(self) -> list[ExplainRow]:
-        twin = self._latest_twin
-        if twin is None:
+        if (latest := self._latest_twin) is None:
             return list(self._rows)
+        twin, reason = latest
         if twin.lacks_weights:
             return [dataclasses.replace(self._rows[0], kind="numpy", reason=Obstacle.EMPTY.value)]
-        return twin.explain()
+        return twin.explain(reason)
 
     def release_memory(self) -> None:
-        self._bindings, self._twins, self._latest_twin = {}, {}, None
+        self._recent, self._twins, self._latest_twin = _Recent(), {}, None
+        self._plans.forget()
         self._workspaces.release()
 
-    def _bound(self, values: Values, *, keep_whole: bool = False) -> BoundRegion | None:
+    def _bound(self, values: Values, *, keep_whole: bool = False) -> BoundRegion | str:
+        """The binding, or why there is none."""
         binder, self._latest_twin = self._binder, None
         key: list[Hashable] = [keep_whole, *[values[name].shape for name in binder.by_shape]]
-        for name in binder.by_layout + binder.by_value:
+        for name in binder.by_layout + binder.by_items + binder.by_value:
             array = values[name]
             if type(array) is not np.ndarray:
-                return None
+                return "an input is not a dense array on the host"
             if not array.flags.aligned:
                 array = values[name] = array.copy()
             key += (array.shape, array.strides)
-        key += [values[name].tobytes() for name in binder.by_value]
-        bindings, frozen = self._bindings, tuple(key)
+        key += [values[name].tobytes() for name in binder.by_items + binder.by_value]
+        recent, frozen = self._recent, tuple(key)
+        if (entry := recent.entries.get(frozen)) is not None:
+            return entry[0]
         try:
-            return bindings[frozen]
-        except KeyError:
-            pass
-        try:
-            bound = binder.bind(values, keep_whole=keep_whole)
-        except UnbindableError:
-            bound = None
-        _make_room(bindings)
-        bindings[frozen] = bound
-        return bound
+            bound = self._plans.bind(values, keep_whole=keep_whole)
+        except UnbindableError as error:
+            return recent.add(frozen, str(error), 0)
+        return recent.add(frozen, bound, binder.bytes_of(bound))
 
     def _run_bound(
         self, bound: BoundRegion, values: Values, context: RunContext, parts: TimedParts = ()
@@ -119,19 +118,19 @@ class Region(Step):
         inputs = [values[name] for name in self._binder.by_layout]
         try:
             results = self._workspaces.run(bound.binding, inputs, parts)
-        except UnbindableError:
-            results = None
-        if results is None:  # such as for an index out of range, which the twin will name
-            self._fall_back(values, context)
+        except UnbindableError as error:  # such as for an index out of range
+            reason = str(error)
         else:
             values.update(zip(bound.computed, results, strict=True))
+            return
+        self._fall_back(values, context, reason)
 
-    def _fall_back(self, values: Values, context: RunContext) -> None:
+    def _fall_back(self, values: Values, context: RunContext, reason: str) -> None:
         obstacle = Obstacle.among(values[name] for name in self.inputs)
         twin = self._twins.get(obstacle) or Twin(self._graph, obstacle, self._settings, self._part)
         twin.run(values, context)
         # Only now: a bad feed must not leave a second copy of the weights behind.
-        self._latest_twin = self._twins[obstacle] = twin
+        self._twins[obstacle], self._latest_twin = twin, (twin, reason)
 
     def _part(self, graph: Graph) -> Region:
         return Region(graph, set(), self._settings, self._workspaces)
@@ -141,20 +140,25 @@ class Region(Step):
         if self._once:
             first, count = self._once[0], len(self._once)
             nodes = "shape arithmetic" if count == 1 else f"{count} nodes of shape arithmetic"
-            reason = f"{nodes}, worked out once for each input shape"
+            reason = f"{nodes}, worked out with the plan's sizes"
             rows.insert(0, ExplainRow(first.name, first.op_type, "numpy", reason=reason))
         return rows
 
 
-def _make_room(bindings: dict[Hashable, BoundRegion | None]) -> None:
-    """Drop the oldest. Other threads may be doing the same."""
-    sizes = [(key, bound.nbytes if bound else 0) for key, bound in bindings.copy().items()]
-    count, total = len(sizes), sum(size for _, size in sizes)
-    for key, size in sizes:
-        if count < _MOST_BINDINGS and total < _MOST_BINDING_BYTES:
-            break
-        bindings.pop(key, None)
-        count, total = count - 1, total - size
+class _Recent:
+    """The latest bindings, by their inputs' shapes. Threads may add at once."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, tuple[BoundRegion | str, int]] = {}
+        self._nbytes = 0
+
+    def add(self, key: Hashable, bound: BoundRegion | str, nbytes: int) -> BoundRegion | str:
+        if len(self.entries) >= _MOST_BINDINGS or self._nbytes >= _MOST_BINDING_BYTES:
+            newer = list(self.entries.copy().items())[len(self.entries) // 2 + 1 :]
+            self.entries, self._nbytes = dict(newer), sum(size for _, (_, size) in newer)
+        self.entries[key] = bound, nbytes
+        self._nbytes += nbytes
+        return bound
 
 
 def _row(node: KernelNode, graph: Graph) -> ExplainRow:

@@ -67,5 +67,12 @@ class Twin:
         self._program.run(own, outputs, context)
         values.update({name: own[name] for name in outputs})
 
-    def explain(self) -> list[ExplainRow]:
-        return self._program.explain()
+    def explain(self, reason: str) -> list[ExplainRow]:
+        """`reason` is why the latest run was refused."""
+        general = Obstacle.OPERANDS.value
+        return [
+            dataclasses.replace(row, reason=f"{general}: {reason}")
+            if row.reason == general
+            else row
+            for row in self._program.explain()
+        ]

@@ -15,6 +15,7 @@ from ortlite.kernels.cpu.layout.copying import copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.plan.expression import Expression
+from ortlite.plan.sizes import larger
 from ortlite.plan.views import (
     UnbindableError,
     View,
@@ -40,13 +41,13 @@ class Elementwise(Operation):
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == self.expression.axis:
-            raise UnbindableError
+            raise UnbindableError("it reduces along that axis")
         return [axis] * len(ranks)
 
     def result_shape(self, shapes: Sequence[Shape]) -> Shape:
         """The shape that the loops cover."""
         if not self.expression.takes(shapes):
-            raise UnbindableError
+            raise UnbindableError("a gain or a bias has a larger shape than its input")
         return broadcast_shapes((1,) * self.expression.rank, *shapes)
 
     def is_collapsed(self, shapes: Sequence[Shape]) -> bool:
@@ -59,7 +60,8 @@ class Elementwise(Operation):
         spans: list[bool] = []
         for name, arguments, _, number in self.expression.terms:
             if name in REDUCTIONS and not spans[arguments[0]]:
-                raise UnbindableError  # Its loop would count one element many times.
+                # Its loop would count one element many times.
+                raise UnbindableError("it reduces an axis of length 1 that is broadcast later")
             inherited = name not in REDUCTIONS and any(spans[each] for each in arguments)
             spans.append(operands[number] if name == "operand" else inherited)
         return not spans[-1]
@@ -125,8 +127,8 @@ def _tiling(shape: Shape, reduced: Inner | None) -> Tiling:
     if reduced is None:
         return Tiling.for_streaming(shape, vector)
     if reduced == "lanes":
-        return Tiling(shape, max(8192 // lanes, 1), lanes)
-    return Tiling(shape, rows, PANEL * max(128 // rows, 1))
+        return Tiling(shape, larger(8192 // lanes, 1), lanes)
+    return Tiling(shape, rows, PANEL * larger(128 // rows, 1))
 
 
 class Epilogue(NamedTuple):

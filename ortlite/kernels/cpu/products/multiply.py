@@ -145,11 +145,13 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
 def _task_chunks(chunks: int, most: int, filling: float, panels: int, threads: int) -> int:
     """The height that finishes soonest, given that each task fills the slices again."""
 
-    def duration(pieces: int) -> float:
-        rounds = divide_up(panels * pieces, threads) + _STRAGGLING
-        return rounds * (divide_up(chunks, pieces) + filling)
+    def duration(pieces: int) -> int:  # in hundredths, since sizes must stay whole numbers
+        rounds = 100 * divide_up(panels * pieces, threads) + round(100 * _STRAGGLING)
+        return rounds * (100 * divide_up(chunks, pieces) + round(100 * filling))
 
     fewest = divide_up(chunks, most)
+    if threads == 1:
+        return divide_up(chunks, fewest)
     choices = range(fewest, min(fewest + 2 * (threads - 1), chunks) + 1)
     return divide_up(chunks, min(choices, key=duration))
 

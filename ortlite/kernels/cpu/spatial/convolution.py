@@ -118,7 +118,7 @@ class DynamicConvolution(Product):
         x, weight, *others = inputs
 
         def plan(x: Shape) -> tuple[Shape, AddStages]:
-            counts = self._lower(x, weight.shape)
+            counts = self._lower(x, tuple(map(int, weight.shape)))  # A plan is for one filter.
             whole = weight if weight.is_contiguous() else binder.rearranged(weight, range(len(x)))
             matrix = binder.reshape(whole, (weight.shape[0], math.prod(weight.shape[1:])))
             return counts.output_shape, functools.partial(_add_dynamic, counts, matrix)

@@ -25,7 +25,7 @@ class InstanceNormalization(Operation):
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         x, *vectors = inputs
         if x.ndim < 3 or any(vector.shape != x.shape[1:2] for vector in vectors):
-            raise UnbindableError
+            raise UnbindableError("the scale and the bias need a value for each channel")
         planes = binder.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
         columns = [binder.reshape(vector, (x.shape[1], 1)) for vector in vectors]
         result = self._normalize.bind(binder, [planes, *columns], leaves=leaves)

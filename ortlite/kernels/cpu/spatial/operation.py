@@ -8,16 +8,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
-from ortlite.framework.allocator import check_allocation
 from ortlite.framework.arrays import Shape
 from ortlite.framework.status import Error
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.operation import InputAxes
 from ortlite.kernels.cpu.products.multiply import Product
-from ortlite.plan.views import UnbindableError, View
+from ortlite.plan.views import UnbindableError, View, check_room
 
 # Adds the stages from x, through an epilogue, to the result: each (batch, channels, positions).
 AddStages: TypeAlias = Callable[[Binder, View, Epilogue, View], None]
@@ -41,14 +38,14 @@ class SpatialOperation(Product):
 def batch_axis(rank: int, axis: int) -> int:
     """`axis`, provided that it is the batch's in an array of that rank."""
     if axis != -rank:
-        raise UnbindableError
+        raise UnbindableError("positions mix along every axis but the batch's")
     return axis
 
 
 def bind_plan(binder: Binder, plan: Plan, x: View, epilogue: Epilogue, leaves: bool) -> View:
     with unbindable_on_error():
         shape, add_stages = plan(x.shape)
-        check_allocation(shape, np.float32, "the result")
+        check_room(shape, "the result")
     result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
     x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
     if not epilogue.fits(shape):
@@ -64,8 +61,8 @@ def unbindable_on_error() -> Iterator[None]:
     """Leave a complaint about shapes to the NumPy twin, which adds the node's name."""
     try:
         yield
-    except Error:
-        raise UnbindableError from None
+    except Error as error:
+        raise UnbindableError(str(error)) from None
 
 
 def _flat(binder: Binder, view: View, steps: Shape) -> View:

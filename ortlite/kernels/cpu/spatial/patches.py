@@ -21,6 +21,7 @@ from ortlite.kernels.cpu.products.tiles import widths
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
 from ortlite.kernels.cpu.tiling import PANEL, Tiling
+from ortlite.plan.sizes import larger
 from ortlite.plan.views import View
 
 _SPLIT_ELEMENTS = 16384  # in one task
@@ -74,7 +75,7 @@ def multiply_patches(
 
 def _split(binder: Binder, split: Split, x: View) -> View:
     result = binder.allocate((*x.shape[:2], split.size), lane_axes=1)
-    tiling = Tiling(result.shape, max(_SPLIT_ELEMENTS // split.size, 1), split.size)
+    tiling = Tiling(result.shape, larger(_SPLIT_ELEMENTS // split.size, 1), split.size)
     call = split_call(binder, split, tiling.tile(x), tiling.tile(result), tiling.rows)
     binder.stages.append(Stage(tiling.grid, [call]))
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlite.framework.arrays import Shape
+from ortlite.framework.arrays import Array, Shape
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Operation
@@ -27,6 +27,7 @@ from ortlite.kernels.windows import (
     window_sizes,
 )
 from ortlite.plan.expression import Expression, Term
+from ortlite.plan.pending import derive
 from ortlite.plan.views import UnbindableError, View
 
 
@@ -45,7 +46,7 @@ class Pooling(SpatialOperation):
         with unbindable_on_error():
             stated, axes = self._axes(x.shape)
         if not all(axis.output for axis in axes):
-            raise UnbindableError
+            raise UnbindableError("the result is empty")
         if not all(map(self._takes_whole, stated, axes)):
             return super().bind(binder, inputs, leaves=leaves)
         reduce = GlobalPooling("ReduceMean" if self._average else "ReduceMax")
@@ -58,8 +59,8 @@ class Pooling(SpatialOperation):
             if not self._average:
                 add_stencil(binder, "maximum", axes, x, epilogue, result)
                 return
-            sizes = window_sizes(stated, axes, self._attributes.get("count_include_pad", 0))
-            divisors = binder.constant(sizes.astype(np.float32).reshape(1, -1))
+            counts_padding = self._attributes.get("count_include_pad", 0)
+            divisors = binder.constant(derive(_divisors, stated, axes, counts_padding))
             add_stencil(binder, "average", axes, x, epilogue, result, divisors)
 
         return (*x[:2], *(axis.output for axis in axes)), add_stages
@@ -78,6 +79,10 @@ class Pooling(SpatialOperation):
         return unpadded and axis.output == axis.dilation == 1 and axis.filter >= axis.input
 
 
+def _divisors(stated: Sequence[Axis], axes: Sequence[Axis], counts_padding: int) -> Array:
+    return window_sizes(stated, axes, counts_padding).astype(np.float32).reshape(1, -1)
+
+
 class GlobalPooling(Operation):
     """A reduction of every axis from the third on."""
 
@@ -93,7 +98,7 @@ class GlobalPooling(Operation):
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
         (x,) = inputs
         if x.ndim < 3:
-            raise UnbindableError
+            raise UnbindableError("the input has no spatial axis")
         flat = binder.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
         reduced = self._reduce.bind(binder, [flat], leaves=leaves)
         return binder.reshape(reduced, x.shape[:2] + (1,) * (x.ndim - 2) * self._keep_axes)

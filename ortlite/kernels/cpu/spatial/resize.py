@@ -15,6 +15,8 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.spatial.operation import AddStages, SpatialOperation
 from ortlite.kernels.cpu.tiling import Tiling
+from ortlite.plan.pending import derive
+from ortlite.plan.sizes import larger
 from ortlite.plan.views import UnbindableError, View
 
 _TOGETHER = 4  # channels that share the loads of the positions
@@ -30,21 +32,25 @@ class NearestResize(SpatialOperation):
     def plan(self, x: Shape) -> tuple[Shape, AddStages]:
         count = math.prod(x[2:])
         if count > np.iinfo(np.int32).max:
-            raise UnbindableError
-        sources = self._resize(np.arange(count, dtype=np.int32).reshape(1, 1, *x[2:]))
+            raise UnbindableError("a plane has too many positions for 32 bits")
+        sources = derive(self._sources, x[2:])
         if not sources.size:
-            raise UnbindableError
+            raise UnbindableError("the result is empty")
 
         def add_stages(binder: Binder, x: View, epilogue: Epilogue, result: View) -> None:
-            rows = _TOGETHER * max(_TASK_ELEMENTS // (_TOGETHER * sources.size), 1)
+            rows = _TOGETHER * larger(_TASK_ELEMENTS // (_TOGETHER * sources.size), 1)
             tiling = Tiling(result.shape, rows, sources.size)
             source, picked = tiling.tile(x), tiling.tile(result)
-            table = binder.table(np.ascontiguousarray(sources)), sources.size
+            table = binder.table(sources), sources.size
             call = Call(_pick(), [*source[:2], *picked[:2], tiling.rows, *table])
             calls = [call, *epilogue.calls(binder, tiling, picked, picked)]
             binder.stages.append(Stage(tiling.grid, calls))
 
         return (*x[:2], *sources.shape[2:]), add_stages
+
+    def _sources(self, plane: Shape) -> Array:
+        positions = np.arange(math.prod(plane), dtype=np.int32).reshape(1, 1, *plane)
+        return np.ascontiguousarray(self._resize(positions))
 
 
 @generated

@@ -28,6 +28,7 @@ from ortlite.kernels.cpu.spatial.strips import (
 from ortlite.kernels.cpu.spatial.taps import Taps, planes_for, split_call, tap_arguments
 from ortlite.kernels.cpu.tiling import ITEM, Tile, Tiling, even_piece
 from ortlite.kernels.windows import Axis
+from ortlite.plan.sizes import larger, smaller
 from ortlite.plan.views import View
 
 _TOGETHER = 4  # channels in the register tile, which share each tap's masks
@@ -69,7 +70,7 @@ def add_stencil(
         if planes.split is not None:  # A task splits its own channels, so they stay in its cache.
             source = channels
             channels = Tile(Linear(ITEM * scratch, slot=SCRATCH), pitch(planes.split.size), 1)
-            scratch += min(tiling.height, x.shape[1]) * channels.row_stride
+            scratch += smaller(tiling.height, x.shape[1]) * channels.row_stride
             calls.append(split_call(binder, planes.split, source, channels, tiling.rows))
         taps = tap_arguments(binder, planes, channels, tiling.first_lane)
         calls.append(Call(_stencil(kind, is_long), task + taps))
@@ -87,7 +88,7 @@ def _flat_tiling(result: View, *, whole_planes: bool) -> Tiling:
     target, positions = current_target(), result.shape[2]
     most = positions if whole_planes else _TASK_ELEMENTS // _TOGETHER
     lanes = even_piece(positions, most, _vectors(target) * target.lanes)
-    return Tiling(result.shape, _TOGETHER * max(_TASK_ELEMENTS // (_TOGETHER * lanes), 1), lanes)
+    return Tiling(result.shape, _TOGETHER * larger(_TASK_ELEMENTS // (_TOGETHER * lanes), 1), lanes)
 
 
 @generated

@@ -20,6 +20,7 @@ from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS, Reduction
 from ortlite.kernels.cpu.spatial.taps import has_masked_loads
 from ortlite.kernels.cpu.tiling import Tile, Tiling, even_piece
 from ortlite.kernels.windows import Axis
+from ortlite.plan.sizes import larger, smaller
 
 Stencil = Literal["weighted", "maximum", "average"]
 STENCILS: dict[Stencil, Reduction] = {
@@ -39,15 +40,17 @@ def suits_strips(axes: Sequence[Axis]) -> bool:
     if len(axes) != 2 or not has_masked_loads(current_target()):
         return False
     down, across = axes
-    modest = all(axis.stride <= 2 and max(axis.span, axis.padded) < _WIDEST for axis in axes)
-    return modest and down.filter <= _MOST_TAPS and min(down.output, across.output) > _ROWS // 2
+    modest = all(axis.stride <= 2 and larger(axis.span, axis.padded) < _WIDEST for axis in axes)
+    return modest and down.filter <= _MOST_TAPS and smaller(down.output, across.output) > _ROWS // 2
 
 
 def strip_tiling(shape: Shape, axes: Sequence[Axis], elements: int) -> tuple[Tiling, int]:
     """Tasks of whole rows with about that many elements, and how far past them a task writes."""
     height, width = (axis.output for axis in axes)
-    lanes = width * min(even_piece(height, max(_WHOLE_PLANE // width, _ROWS), _ROWS), height)
-    return Tiling(shape, max(elements // lanes, 1), lanes), _ROWS * width + current_target().lanes
+    lanes = width * smaller(even_piece(height, larger(_WHOLE_PLANE // width, _ROWS), _ROWS), height)
+    return Tiling(
+        shape, larger(elements // lanes, 1), lanes
+    ), _ROWS * width + current_target().lanes
 
 
 def strip_call(

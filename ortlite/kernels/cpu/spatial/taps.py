@@ -14,7 +14,7 @@ from ortlite.codegen.target import Target, current_target
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.spatial.planes import Planes, Reach, Split, lay_out
-from ortlite.kernels.cpu.tiling import Tile
+from ortlite.kernels.cpu.tiling import PANEL, Tile
 
 
 def planes_for(reaches: Iterable[Reach]) -> Planes:
@@ -30,7 +30,7 @@ def tap_arguments(
 ) -> list[Argument]:
     """What `Taps` takes. `channels` starts at position 0 of a task's first channel."""
     tables = binder.table(planes.offsets), binder.table(planes.inside)
-    sizes = len(planes.offsets), planes.inside.shape[1]
+    sizes = planes.offsets.size, planes.positions + PANEL
     return [channels.address, channels.row_stride, first_lane, *tables, *sizes]
 
 
@@ -65,9 +65,9 @@ class Taps:
 def split_call(binder: Binder, split: Split, source: Tile, result: Tile, rows: Argument) -> Call:
     """Split a plane for each of `rows` channels."""
     stride = split.source_steps[-1]
-    table = binder.table(split.blocks), len(split.blocks)
+    table = binder.table(split.blocks), split.blocks.shape[0]
     steps = *split.source_steps, *split.result_steps[:2]
-    kernel = _split_planes(stride if stride <= 2 else None)
+    kernel = _split_planes(int(stride) if stride <= 2 else None)
     return Call(kernel, [*source[:2], *result[:2], rows, *table, *steps])
 
 

@@ -32,6 +32,8 @@ from ortlite.kernels.cpu.spatial.taps import planes_for
 from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.kernels.onnx_convolution import Ints
 from ortlite.kernels.windows import Axis
+from ortlite.plan.pending import derive
+from ortlite.plan.sizes import larger
 from ortlite.plan.views import View, contiguous_strides
 from ortlite.sparse.host import from_unsorted, linear_entries
 
@@ -147,30 +149,38 @@ def _add_weave(
     result: View,
 ) -> None:
     *outer, last = axes
-    phase_steps = contiguous_strides(tuple(axis.stride for axis in axes))
     steps = contiguous_strides(tuple(reach.output for reach in reaches))
-    lines = np.zeros((), np.int64)  # where each line of the result finds its first phase
-    for axis, phase_step, step in zip(outer, phase_steps, steps, strict=False):
-        at, phase = np.divmod(np.arange(axis.input) + axis.pad_start % axis.stride, axis.stride)
-        lines = np.add.outer(lines, phase * phase_step * sums.strides[1] + at * step)
+    phase_steps = [
+        step * sums.strides[1] for step in contiguous_strides(tuple(a.stride for a in axes))
+    ]
+    lines = derive(_line_starts, outer, phase_steps[:-1], steps[:-1])
 
     _, channels, positions = result.shape
     by_channel = binder.reshape(
         sums, (sums.shape[0], channels, sums.shape[1] // channels, sums.shape[2])
     )
-    tiling = Tiling(result.shape, max(_WOVEN_ELEMENTS // positions, 1), positions)
+    tiling = Tiling(result.shape, larger(_WOVEN_ELEMENTS // positions, 1), positions)
     source, woven = tiling.tile(by_channel.transpose([0, 1, 3])), tiling.tile(result)
     arguments = [
         *source[:2],
         *woven[:2],
         tiling.rows,
-        binder.table(np.ascontiguousarray(lines)),
-        lines.size,
+        binder.table(lines),
+        math.prod(axis.input for axis in outer),
     ]
     arguments += [sums.strides[1], last.stride, last.pad_start % last.stride, last.input]
     kernel = _weave(last.stride if last.stride in _VECTOR_STRIDES else None)
     calls = [Call(kernel, arguments), *epilogue.calls(binder, tiling, woven, woven)]
     binder.stages.append(Stage(tiling.grid, calls))
+
+
+def _line_starts(outer: Sequence[Axis], phase_steps: Sequence[int], steps: Shape) -> Array:
+    """Where each line of the result finds its first phase."""
+    lines = np.zeros((), np.int64)
+    for axis, phase_step, step in zip(outer, phase_steps, steps, strict=True):
+        at, phase = np.divmod(np.arange(axis.input) + axis.pad_start % axis.stride, axis.stride)
+        lines = np.add.outer(lines, phase * phase_step + at * step)
+    return np.ascontiguousarray(lines)
 
 
 @generated
