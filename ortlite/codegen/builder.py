@@ -1,13 +1,13 @@
 """Writing a kernel: its arguments, variables, loops and branches.
 
 Every kernel is the C function `void kernel(int64_t *arguments)`. It names its arguments, in order,
-by calling `integer`, `floats` and `integers`.
+by calling `integer`, `floats` and `integers`. Callers need not know the order of those with names.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -26,6 +26,9 @@ _KERNEL_TYPE = ir.FunctionType(VOID, [POINTER])
 class Callee(Protocol):
     @property
     def address(self) -> int: ...
+
+    @property
+    def parameters(self) -> Sequence[str]: ...
 
 
 class Variable(Generic[V]):
@@ -56,7 +59,7 @@ class Code:
         self.module = ir.Module(name)
         self.module.triple = triple
         self.callees: list[Callee] = []
-        self.argument_count = 0
+        self.parameters: list[str] = []  # the name of each argument, or ""
         function = ir.Function(self.module, _KERNEL_TYPE, name)
         self._stack = ir.IRBuilder(function.append_basic_block())
         self._start = function.append_basic_block()
@@ -68,18 +71,20 @@ class Code:
         self.builder.ret_void()
         return self.module
 
-    def integer(self) -> Int:
-        """The next argument, an integer."""
-        self.argument_count += 1
-        return self._arguments[self.argument_count - 1]
+    def integer(self, name: str = "") -> Int:
+        """The next argument, an integer; or the earlier one of that name."""
+        if name and name in self.parameters:
+            return self._arguments[self.parameters.index(name)]
+        self.parameters.append(name)
+        return self._arguments[len(self.parameters) - 1]
 
-    def floats(self, dtype: npt.DTypeLike = np.float32) -> Pointer[Float]:
-        """The next argument, the address of float32, float16 or bfloat16 values."""
-        return self.pointer_at(self.integer()).as_floats(dtype)
+    def floats(self, dtype: npt.DTypeLike = np.float32, name: str = "") -> Pointer[Float]:
+        """The same for the address of float32, float16 or bfloat16 values."""
+        return self.pointer_at(self.integer(name)).as_floats(dtype)
 
-    def integers(self, dtype: npt.DTypeLike = np.int64) -> Pointer[Int]:
-        """The next argument, the address of integers."""
-        return self.pointer_at(self.integer()).as_integers(dtype)
+    def integers(self, dtype: npt.DTypeLike = np.int64, name: str = "") -> Pointer[Int]:
+        """The same for the address of integers."""
+        return self.pointer_at(self.integer(name)).as_integers(dtype)
 
     def pointer_at(self, address: Int) -> Pointer[Int]:
         return Pointer(self.builder, self.builder.inttoptr(address.raw, POINTER), np.int64, Int)
@@ -178,6 +183,10 @@ class Code:
         for position, argument in enumerate(arguments):
             words[position] = argument.address() if isinstance(argument, Pointer) else argument
         self.call_address(self.constant(kernel.address), words)
+
+    def call_by_name(self, kernel: Callee, given: Mapping[str, Int | Pointer[Any] | int]) -> None:
+        """What `kernel` asks for and is not given, this kernel asks for in turn."""
+        self.call(kernel, *[given[n] if n in given else self.integer(n) for n in kernel.parameters])
 
     def call_address(self, address: Int, arguments: Pointer[Int]) -> None:
         callee = self.builder.inttoptr(address.raw, _KERNEL_TYPE.as_pointer())

@@ -11,8 +11,8 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from llvmlite import binding
@@ -23,6 +23,7 @@ from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.status import Error, StatusCode
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 _RECENT_KERNELS = 256  # of about 45 KB each
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -51,7 +52,7 @@ class Kernel:
 
     def __init__(self, code: Code) -> None:
         self.name: str = code.module.name
-        self.argument_count = code.argument_count
+        self.parameters, self.argument_count = code.parameters, len(code.parameters)
         self._callees = code.callees
         with _llvm_lock:
             while _retired:
@@ -70,6 +71,15 @@ class Kernel:
     def call(self, *words: int) -> None:
         """The same for integers alone, and quicker."""
         self._entry(self._words.pack(*words))
+
+    def by_name(self, **arguments: Array | int) -> None:
+        self(*self.arranged(arguments))
+
+    def arranged(self, named: Mapping[str, T], unnamed: Sequence[T] = ()) -> list[T]:
+        """The arguments in order. Names that the kernel does not ask for are left out."""
+        assert len(unnamed) == self.parameters.count(""), self.name
+        rest = iter(unnamed)
+        return [named[name] if name else next(rest) for name in self.parameters]
 
 
 def generated(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy.typing as npt
 from llvmlite import ir
 
 from ortlite.codegen.halves import from_half, to_half
+from ortlite.codegen.target import current_target
 from ortlite.codegen.values import (
     F32,
+    I1,
     I32,
     I64,
     POINTER,
@@ -23,6 +26,8 @@ from ortlite.codegen.values import (
     splat,
     type_suffix,
 )
+from ortlite.framework.allocator import aligned_empty
+from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.element_types import HALF_FLOATS
 
 N = TypeVar("N", Int, Float)
@@ -55,6 +60,12 @@ class Pointer(Value, Generic[N]):
 
     def as_integers(self, dtype: npt.DTypeLike) -> Pointer[Int]:
         return Pointer(self.builder, self.raw, dtype, Int)
+
+    def aligned(self, nbytes: int) -> Self:
+        """The first address from here on that is a multiple of `nbytes`, a power of two."""
+        return self.like(
+            self.builder.inttoptr(((self.address() + (nbytes - 1)) & -nbytes).raw, POINTER)
+        )
 
     def __add__(self, offset: Int | int) -> Self:
         index = offset.raw if isinstance(offset, Int) else I64(offset)
@@ -103,6 +114,30 @@ class Pointer(Value, Generic[N]):
         raw = intrinsic(builder, f"masked.gather.{type_suffix(kind)}.v{lanes}p0", kind, operands)
         return self._widened(raw, ir.VectorType(I32, lanes))
 
+    def expand(self: Pointer[Float], lanes: int, bits: Int) -> Float:
+        """Consecutive values in the lanes whose bits are set, and 0 in the others.
+
+        It may read a whole vector. No bit past the last lane may be set.
+        """
+        builder, target = self.builder, current_target()
+        if lanes == 16 and target.has("avx512f"):
+            packed = self.load(lanes)
+            mask = builder.bitcast(builder.trunc(bits.raw, ir.IntType(16)), packed.retyped(I1))
+            operands = [packed.raw, packed.coerce(0.0), mask]
+            name = "x86.avx512.mask.expand.v16f32"
+            return packed.like(intrinsic(builder, name, packed.raw.type, operands))
+        table = builder.inttoptr(I64(address_of(_expansions(lanes))), POINTER)
+        row = Pointer(builder, table, np.int32, Int) + bits * lanes
+        picks, packed = row.load(lanes), self.load(lanes)
+        if lanes == 8 and target.has("avx2"):
+            operands = [packed.raw, picks.raw]
+            spread = packed.like(intrinsic(builder, "x86.avx2.permps", packed.raw.type, operands))
+        else:
+            spread = packed
+            for lane in range(lanes):
+                spread = spread.with_lane(lane, self[row[lane] & (lanes - 1)])
+        return spread.filled(0.0).where(picks < 0, spread)
+
     def prefetch(self, level: int = 1) -> None:
         """Ask for this line in cache level 1 or 2. Any address is harmless."""
         intrinsic(self.builder, "prefetch.p0", VOID, [self.raw, I32(0), I32(4 - level), I32(1)])
@@ -136,3 +171,12 @@ class Pointer(Value, Generic[N]):
         width = (value.raw.type.element if value.lanes else value.raw.type).width
         resize = self.builder.trunc if width > self._element.width else self.builder.sext
         return resize(value.raw, kind)
+
+
+@functools.cache
+def _expansions(lanes: int) -> Array:
+    """For each pattern of bits, the value that each lane takes, or -1. Kernels hold its address."""
+    bits = np.arange(1 << lanes)[:, None] >> np.arange(lanes) & 1
+    table = aligned_empty(bits.shape, np.int32)
+    table[...] = np.cumsum(bits, axis=1) * bits - 1
+    return table

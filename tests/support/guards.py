@@ -13,7 +13,7 @@ from ortlite.codegen.target import TARGETS, use_target
 from ortlite.codegen.team import current_team
 from ortlite.framework.arrays import address_of
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.products import packing
+from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.workspace import Workspaces
 from ortlite.plan.views import UnbindableError
 
@@ -86,4 +86,4 @@ def guard_pages(monkeypatch):
         Binder, "constant", lambda it, array, *rest: constant(it, moved(array), *rest)
     )
     monkeypatch.setattr(Workspaces, "run", run)
-    monkeypatch.setattr(packing, "_empty", poisoned)
+    monkeypatch.setattr(Packing, "allocate", staticmethod(poisoned))

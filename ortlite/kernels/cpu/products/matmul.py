@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortlite.framework.arrays import Shape
+from ortlite.framework.arrays import Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
@@ -41,8 +41,12 @@ class WeightProduct(Product):
         self._name, self._weight, self._on_left, self._gemm = name, weight, on_left, gemm
         self.reason = weight.reason
 
-    def pattern(self) -> Pattern:
-        own = Pattern((self._weight.form(), self._on_left, self._gemm), self._weight.addresses)
+    def pattern(self) -> Pattern | None:
+        if not self._weight.has_one_format:  # Its addresses are not known until the tokens are.
+            return None
+        packing = self._weight.packing()
+        addresses = [address_of(array) for array in packing.arrays.values()]
+        own = Pattern((packing.form(), self._on_left, self._gemm), addresses)
         return self._with_epilogue(own)
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:

@@ -6,14 +6,16 @@ A task's scratch holds the slice, then the sums.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import FAULT, Argument, Call, Linear, Stage
 from ortlite.codegen.target import current_target
-from ortlite.framework.arrays import Shape
+from ortlite.codegen.values import Float, Int
+from ortlite.framework.arrays import Shape, address_of
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
@@ -21,7 +23,7 @@ from ortlite.kernels.cpu.layout.copying import strided_copy
 from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.products.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.products.packing import PackedWeight
-from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, dense_tile, lane_step
+from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, lane_step, strided_tile
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, even_piece, scratch_tile
 from ortlite.plan.views import View
 
@@ -33,6 +35,7 @@ CACHED_LANES = 4 * PANEL  # With more tokens than this, activations outgrow the 
 _CACHED_FEATURES = 1 << 16  # More elements than this have left the second level when they are read.
 
 _TASK_ROWS = {"sparse": 768, "dense": 384}  # Their sums stay in the second cache level.
+_ONE_TOKEN_ROWS = 3072  # and these in the first
 _FILLING_ROWS = 6  # Filling a slice takes as long as this many dense rows.
 _STRAGGLING = 0.1  # the share of a task by which one thread may be later than the others
 
@@ -52,12 +55,11 @@ class Product(Operation):
 class Factor(NamedTuple):
     """The side of a product that is broadcast: a tile, and the arguments of its own.
 
-    A `remedy` follows the tile on a slice that holds inf or NaN. It takes a TileTask, the address
-    of the fault, and those arguments.
+    A `remedy` follows the tile on a slice that holds inf or NaN. It may also ask for the `fault`.
     """
 
     tile: Kernel
-    arguments: Sequence[Argument]
+    arguments: Mapping[str, Argument]
     depth: int
     block: int
     remedy: Kernel | None = None
@@ -79,17 +81,25 @@ class Filler(NamedTuple):
 def packed_factor(
     binder: Binder, weight: PackedWeight, first_row: Linear, *, one_token: bool = False
 ) -> Factor:
-    slots = [binder.slot_at(address) for address in weight.addresses]
-    tile = weight.tile(first_row, slots, one_token=one_token)
-    return Factor(*tile, weight.depth, weight.block, weight.remedy(one_token=one_token))
+    packing = weight.packing(one_token=one_token)
+    arguments: dict[str, Argument] = {"first_row": first_row, **packing.numbers}
+    for name, array in packing.arrays.items():
+        arguments[name] = Linear(0, slot=binder.slot_at(address_of(array)))
+    tile = packing.one_token_tile() if one_token else packing.tile()
+    return Factor(tile, arguments, weight.depth, packing.block, packing.remedy(one_token=one_token))
 
 
 def strided_factor(rows: Tile, depth: int) -> Factor:
     """A matrix that is computed in the run, read where it is."""
     block = even_piece(depth, BLOCK)
-    return Factor(
-        dense_tile(packed=False), [rows.address, block * rows.lane_stride, *rows[1:]], depth, block
-    )
+    arguments: dict[str, Argument] = {
+        "values": rows.address,
+        "first_row": 0,
+        "block_stride": block * rows.lane_stride,
+        "row_stride": rows.row_stride,
+        "depth_stride": rows.lane_stride,
+    }
+    return Factor(strided_tile(), arguments, depth, block)
 
 
 def copying_filler(features: Tile) -> Filler:
@@ -107,18 +117,23 @@ def multiply_call(
     ahead: tuple[Tile | None, Tile | None] = (None, None),
 ) -> Call:
     """The tile fetches `ahead` the features and the destination of the sums, if given."""
-    arguments: list[Argument] = [
-        factor.depth,
-        factor.block,
-        _SLICE.address,
-        sums.address,
-        lanes,
-        rows,
-    ]
-    for tile in ahead:
-        arguments += tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
-    arguments += (_FAULT if factor.remedy else 0, *factor.arguments, *filler.arguments)
-    return Call(_multiply(factor.tile, filler.kernel, factor.remedy), arguments)
+    arguments = _task_arguments(factor, sums, rows) | {"lanes": lanes}
+    for name, tile in zip(("source", "destination"), ahead, strict=True):
+        start_and_stride = tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
+        arguments[name], arguments[f"{name}_stride"] = start_and_stride
+    kernel = _multiply(factor.tile, filler.kernel, factor.remedy)
+    return Call(kernel, kernel.arranged(arguments, filler.arguments))
+
+
+def _task_arguments(factor: Factor, sums: Tile, rows: Argument) -> dict[str, Argument]:
+    places = {"slice": _SLICE.address, "sums": sums.address, "fault": _FAULT}
+    return {
+        **factor.arguments,
+        **places,
+        "depth": factor.depth,
+        "block": factor.block,
+        "rows": rows,
+    }
 
 
 def panel_lanes(lanes: int) -> int:
@@ -131,14 +146,15 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
     *outer, rows, lanes = shape
     width = panel_lanes(lanes)
     panels = math.prod(outer) * divide_up(lanes, width)
-    chunk = weight.chunk if weight else current_target().dense_rows
-    is_sparse = weight is not None and weight.kind == "sparse"
+    packing = weight.packing() if weight else None
+    chunk = packing.chunk if packing else current_target().dense_rows
+    is_sparse = packing is not None and packing.kind == "sparse"
     most = max(_TASK_ROWS["sparse" if is_sparse else "dense"] // chunk, 1)
     filling = _FILLING_ROWS / (max(weight.density, 0.01) if weight and is_sparse else 1) / chunk
     height = chunk * _task_chunks(divide_up(rows, chunk), most, filling, panels, threads)
     # Of the weights and the activations, the larger is the one to read only once. But a thread
     # that stays with its panel finds the activations in its own cache.
-    small_weight = weight is not None and weight.nbytes < ITEM * weight.depth * lanes
+    small_weight = packing is not None and packing.nbytes < ITEM * packing.traits.depth * lanes
     return Tiling(shape, height, width, rows_fastest=small_weight or threads > 1)
 
 
@@ -178,50 +194,52 @@ def add_vector_product(
     binder: Binder, weight: PackedWeight, features: View, epilogue: Epilogue, result: View
 ) -> None:
     """Add the stage for one token. The views have shape (1, depth) and (1, rows)."""
-    rows = product_tiling((weight.rows, 1), weight, binder.threads).height
+    chunk = weight.packing(one_token=True).chunk
+    chunks, most = divide_up(weight.rows, chunk), max(_ONE_TOKEN_ROWS // chunk, 1)
+    rows = chunk * _task_chunks(chunks, most, _FILLING_ROWS / chunk, 1, binder.threads)
     tiling = Tiling(result.shape, 1, rows)
     factor = packed_factor(binder, weight, tiling.first_lane, one_token=True)
     source = tiling.tile(features, all_lanes=True)
-    arguments = (weight.depth, weight.block, _SLICE.address, SUMS.address, tiling.lanes)
-    calls = [
-        Call(
-            _multiply_vector(factor.tile, factor.remedy),
-            [*arguments, source.address, source.lane_stride, _FAULT, *factor.arguments],
-        )
-    ]
+    arguments = _task_arguments(factor, SUMS, tiling.lanes)
+    arguments |= {"source": source.address, "source_stride": source.lane_stride}
+    kernel = _multiply_vector(factor.tile, factor.remedy)
+    calls = [Call(kernel, kernel.arranged(arguments))]
     calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(rows, PANEL))))
 
 
 @generated
 def _multiply_vector(code: Code, tile: Kernel, remedy: Kernel | None) -> None:
-    depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
-    rows, features, stride, fault = code.integer(), code.floats(), code.integer(), code.integer()
-    tile_arguments = [code.integer() for _ in range(tile.argument_count - 6)]
+    depth, block, rows = code.integer("depth"), code.integer("block"), code.integer("rows")
+    slice_, sums = code.floats(name="slice"), code.floats(name="sums")
+    source, stride = code.floats(name="source"), code.integer("source_stride")
 
-    slice_[block] = 0.0
-    with code.loop(0, rows, code.lanes) as row:
+    with code.loop(0, rows + PANEL, code.lanes) as row:
         (sums + row).store(code.vector(0.0))
     with code.loop(0, depth, block) as first:
         count = (depth - first).at_most(block)
-        with code.loop(0, count) as feature:
-            slice_[feature] = features[(first + feature) * stride]
-        task = (first // block, count, slice_, sums, code.constant(1), rows)
-        code.call(tile, *task, *tile_arguments)
+        with code.when(stride.equals(1)):
+            for offset, mask in code.vectors(count):
+                (slice_ + offset).store((source + first + offset).load(code.lanes, mask))
+        with code.when(~stride.equals(1)), code.loop(0, count) as feature:
+            slice_[feature] = source[(first + feature) * stride]
+        slice_[block] = 0.0
+        task = {"block_number": first // block, "features": count, "lanes": code.constant(1)}
+        code.call_by_name(tile, task)
         if remedy is not None:
             witness = Witness(code)
             witness.see_all(slice_, count)
             with code.when(witness.suspects()):
-                code.call(remedy, *task, fault, *tile_arguments)
+                code.call_by_name(remedy, task)
 
 
 @generated
 def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | None) -> None:
-    depth, block, slice_, sums = code.integer(), code.integer(), code.floats(), code.floats()
-    lanes, rows = code.integer(), code.integer()
-    features, feature_stride = code.floats(), code.integer()
-    destination, result_stride, fault = code.floats(), code.integer(), code.integer()
-    tile_arguments = [code.integer() for _ in range(tile.argument_count - 12)]
+    """The arguments without a name are the filler's."""
+    depth, block, rows = code.integer("depth"), code.integer("block"), code.integer("rows")
+    slice_, lanes = code.floats(name="slice"), code.integer("lanes")
+    source, source_stride = code.floats(name="source"), code.integer("source_stride")
+    destination, result_stride = code.floats(name="destination"), code.integer("destination_stride")
     filler_arguments = [code.integer() for _ in range(filler.argument_count - 5 if filler else 1)]
     report = code.local(code.lanes // 2).as_floats()
 
@@ -234,14 +252,22 @@ def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | 
             slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
         else:
             code.call(filler, first, count, slice_, lanes, report, *filler_arguments)
-        next_count = (depth - first - block).at_most(block).where(features.address() > 0, 0)
-        next_slice = (features + (first + block) * feature_stride, feature_stride, next_count)
-        results = (destination + number * share * result_stride, result_stride, share)
-        task = (number, count, slice_, sums, lanes, rows)
-        code.call(tile, *task, *next_slice, *results, *tile_arguments)
+        next_count = (depth - first - block).at_most(block).where(source.address() > 0, 0)
+        task: dict[str, Int | Pointer[Float]] = {
+            "block_number": number,
+            "features": count,
+            "slice": slice_,
+            "next_slice": source + (first + block) * source_stride,
+            "next_slice_stride": source_stride,
+            "next_slice_rows": next_count,
+            "results": destination + number * share * result_stride,
+            "results_stride": result_stride,
+            "results_rows": share,
+        }
+        code.call_by_name(tile, task)
         if remedy is not None:
             with code.when(is_suspect(report.load(code.lanes))):
-                code.call(remedy, *task, fault, *tile_arguments)
+                code.call_by_name(remedy, task)
 
 
 class _Fill:

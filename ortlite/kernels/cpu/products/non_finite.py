@@ -7,15 +7,12 @@ remedy runs after the tile. A sum that merely overflowed costs time, and changes
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Sequence
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.kernels.cpu.products.tiles import GROUP, ROW_SCALE, SparseGroups, TileTask
-from ortlite.kernels.cpu.tiling import PANEL
 
 
 class Zeros(enum.Enum):
@@ -57,39 +54,9 @@ def _sum(vectors: Sequence[Float]) -> Float:
 
 
 @generated
-def multiply_pruned(code: Code, one_token: bool) -> None:
-    """The remedy that makes NaN of a sum whose entries meet fewer such values than there are."""
-    task, _fault = TileTask(code), code.integer()
-    pitch, lanes = (1, 1) if one_token else (PANEL, code.lanes)
-    groups = SparseGroups(code, task, pitch)
-
-    def count(start: Pointer[Float]) -> Float:
-        return code.vector(0.0, lanes).where(start.load(lanes).is_finite(), 1.0)
-
-    with code.loop(0, task.lanes, lanes) as lane:
-        present = code.variable(code.vector(0.0, lanes))
-        with code.loop(0, task.depth) as feature:
-            present.set(present.get() + count(task.slice + feature * pitch + lane))
-        with code.when((present.get() > 0.0).bits() > 0):
-            for group in groups.each(with_empty=True):
-                # A row that only fills up the group has the number of one in the next chunk.
-                with (
-                    code.loop(0, GROUP) as row,
-                    code.when(group.rows[row] < groups.chunk_rows * ROW_SCALE),
-                ):
-                    met = code.variable(code.vector(0.0, lanes))
-                    with code.loop(group.start + row, group.stop, GROUP) as entry:
-                        features = task.slice + groups.column_bytes[entry] * pitch
-                        met.set(met.get() + count(features + lane))
-                    sums = group.sums(row) + lane
-                    sums.store(sums.load(lanes).where(met.get() >= present.get(), math.nan))
-
-
-@generated
 def give_up(code: Code) -> None:
     """The remedy that leaves the node to its NumPy twin."""
-    _task, fault = TileTask(code), code.integers()
-    fault[0] = 1
+    code.integers(name="fault")[0] = 1
 
 
 @generated

@@ -1,0 +1,122 @@
+"""What a weight format is. The formats themselves are in formats/."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ortlite.codegen.jit import Kernel
+from ortlite.framework.allocator import HOST
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.element_types import HALF_FLOATS
+from ortlite.framework.rounding import divide_up
+from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.products.non_finite import Zeros, give_up
+
+FLOATS = (np.dtype(np.float32), *HALF_FLOATS)
+
+# A single token reads each weight once, so it waits for memory unless its arithmetic is slower.
+# This lies between a core's rates from main memory and from the last cache level.
+_BYTES_PER_CYCLE = 12
+
+
+class Traits(NamedTuple):
+    """What a format may know of a matrix before it packs it."""
+
+    rows: int  # outputs
+    depth: int  # inputs
+    dtype: np.dtype[Any]
+    density: float
+    zeros: Zeros
+    chunk: int = 0  # If not 0, tasks for many tokens must be able to start at any multiple of it.
+
+
+class Packing(ABC):
+    """A subclass is a format, and an instance is one matrix in it. It never changes.
+
+    A tile multiplies some rows with one slice, a block of the inputs. It asks for its arguments by
+    name: those of a TileTask, and any of `arrays` and `numbers`.
+
+    Attributes:
+        block: The inputs in a slice: at most BLOCK, or LONG_BLOCK with only a one-token tile.
+        chunk: A task starts at a multiple of this many rows.
+    """
+
+    name: ClassVar[str]  # for explain()
+    kind: ClassVar[Literal["sparse", "dense"]]
+
+    def __init__(self, matrix: Constant, transposed: bool, traits: Traits) -> None:
+        """Pack a matrix that is rows by depth, or depth by rows if `transposed`."""
+        self.traits = traits
+        self.block, self.chunk = self.cut(traits)
+        self.block_count = divide_up(traits.depth, self.block)
+        self.arrays: dict[str, Array] = {}
+        self.numbers: dict[str, int] = {}
+        self.pack(matrix, transposed)
+
+    @classmethod
+    @abstractmethod
+    def takes(cls, traits: Traits, *, one_token: bool) -> bool:
+        """Whether it has a tile for this, which gives the right result for such zeros."""
+
+    @classmethod
+    @abstractmethod
+    def cost(cls, traits: Traits, *, one_token: bool) -> float:
+        """An estimate for one element of the matrix: `streaming_cost` for one token, and for many,
+        a share of the dense tile's time. No clock is read, so choices repeat."""
+
+    @classmethod
+    @abstractmethod
+    def cut(cls, traits: Traits) -> tuple[int, int]:
+        """The block and the chunk."""
+
+    @abstractmethod
+    def pack(self, matrix: Constant, transposed: bool) -> None:
+        """Fill `arrays` and `numbers`."""
+
+    @abstractmethod
+    def unpack(self) -> Constant:
+        """The matrix again, rows by depth, in its own element type."""
+
+    def tile(self) -> Kernel:
+        """For a slice with tokens along its lanes. The first block writes the sums; others add."""
+        raise NotImplementedError
+
+    def one_token_tile(self) -> Kernel:
+        """For a slice and sums that are plain vectors. Every block adds."""
+        raise NotImplementedError
+
+    def multiply_pruned(self, *, one_token: bool) -> Kernel | None:
+        """If the tile skips zeros, a kernel that makes NaN of the sums where one met inf or NaN."""
+        return None
+
+    def remedy(self, *, one_token: bool) -> Kernel | None:
+        """What must follow the tile on a slice that holds inf or NaN."""
+        if self.traits.zeros is Zeros.MIXED:
+            return give_up()
+        is_pruned = self.traits.zeros is Zeros.PRUNED
+        return self.multiply_pruned(one_token=one_token) if is_pruned else None
+
+    @staticmethod
+    def allocate(shape: Shape, dtype: npt.DTypeLike) -> Array:
+        """Uninitialised memory for one of `arrays`, which goes back to the system with it."""
+        return HOST.allocate(math.prod(shape) * np.dtype(dtype).itemsize).as_array(dtype, shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def form(self) -> Hashable:
+        """Packings of one form take the same tiles and tasks, whatever their arrays hold."""
+        alike = self.traits._replace(density=0)
+        return type(self), alike, self.block, self.chunk, *self.numbers.items()
+
+
+def streaming_cost(nbytes: float, cycles: float) -> float:
+    """The cycles that it takes to read so many bytes while computing for so long."""
+    return math.hypot(nbytes / _BYTES_PER_CYCLE, cycles)
