@@ -51,7 +51,7 @@ class WeightProduct(Product):
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == self._feature_axis(ranks[0]):
-            raise UnbindableError
+            raise UnbindableError("a sum over the features cannot be cut")
         flipped = self._gemm is not None and self._gemm[self._on_left]
         return [_stored_axis(axis, flipped), *[axis] * len(ranks[1:])]
 
@@ -71,7 +71,7 @@ class WeightProduct(Product):
             x = _gemm_operand(x, self._gemm[self._on_left])
         axis = x.ndim + self._feature_axis(x.ndim)
         if axis < 0 or x.shape[axis] != self._weight.depth:
-            raise UnbindableError
+            raise UnbindableError("the input's features do not match the weight")
         return multiply_along(binder, self._weight, x, axis, epilogue, leaves)
 
     def _feature_axis(self, rank: int) -> int:
@@ -145,7 +145,7 @@ class DynamicProduct(Product):
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if min(ranks[:2]) < 2:
-            raise UnbindableError
+            raise UnbindableError("a product with a vector cannot be cut")
         a, b = (_stored_axis(axis, flipped) for flipped in self.gemm or (False, False))
         return [None if axis == -1 else a, None if axis == -2 else b, *[axis] * len(ranks[2:])]
 
@@ -154,7 +154,7 @@ class DynamicProduct(Product):
         if self.gemm is not None:
             a, b = _gemm_operand(a, self.gemm[0]), _gemm_operand(b, self.gemm[1])
         if not a.ndim or not b.ndim:
-            raise UnbindableError
+            raise UnbindableError("an operand of a product is a scalar")
         left = a if a.ndim > 1 else regroup(a, [[], [0]])
         right = b if b.ndim > 1 else regroup(b, [[0], []])
         shape = product_shape(left.shape, right.shape)
@@ -168,7 +168,7 @@ class DynamicProduct(Product):
 
 def product_shape(a: Shape, b: Shape) -> Shape:
     if a[-1] != b[-2]:
-        raise UnbindableError
+        raise UnbindableError("the operands' inner dimensions differ")
     return (*broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
 
 
@@ -201,5 +201,5 @@ def _stored_axis(axis: int, flipped: bool) -> int:
 
 def _gemm_operand(view: View, flipped: bool) -> View:
     if view.ndim != 2:
-        raise UnbindableError
+        raise UnbindableError("an operand of Gemm is not a matrix")
     return view.matrix_transpose() if flipped else view
