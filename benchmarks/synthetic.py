@@ -14,12 +14,12 @@ BERT_WEIGHT_SHAPES = [(768, 768), (768, 3072), (3072, 768)]
 
 
 def product(
-    shape: tuple[int, int], sparsity: float, block: tuple[int, int] = (1, 1)
+    shape: tuple[int, int], sparsity: float, block: tuple[int, int] = (1, 1), dtype: str = "float32"
 ) -> onnx.ModelProto:
     """`y = x @ weight`, where the weight is a dense initializer pruned in blocks."""
     weight = np.random.default_rng(shape).standard_normal(shape, np.float32)
-    model = _product_without_weight(shape)
-    pruned = prune_by_magnitude(weight, sparsity, block)
+    model = _product_without_weight(shape, dtype)
+    pruned = prune_by_magnitude(weight, sparsity, block).astype(dtype)
     model.graph.initializer.append(numpy_helper.from_array(pruned, "weight"))
     return model
 
@@ -40,13 +40,15 @@ def huge_product(size: int, entries: int) -> tuple[Path, scipy.sparse.coo_array]
     return cached(f"product-{size}-{entries}", build), weight
 
 
-def product_feeds(rows: int, features: int) -> dict[str, np.ndarray]:
-    return {"x": np.random.default_rng(rows).standard_normal((rows, features), np.float32)}
+def product_feeds(rows: int, features: int, dtype: str = "float32") -> dict[str, np.ndarray]:
+    x = np.random.default_rng(rows).standard_normal((rows, features), np.float32)
+    return {"x": x.astype(dtype)}
 
 
-def _product_without_weight(shape: tuple[int, int]) -> onnx.ModelProto:
+def _product_without_weight(shape: tuple[int, int], dtype: str = "float32") -> onnx.ModelProto:
+    element_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     x, y = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", size])
+        helper.make_tensor_value_info(name, element_type, ["rows", size])
         for name, size in zip("xy", shape, strict=True)
     )
     graph = helper.make_graph(

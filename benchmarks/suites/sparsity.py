@@ -10,6 +10,7 @@ import ortlite
 from benchmarks.figures import Figure
 from benchmarks.synthetic import product, product_feeds
 from ortlite.kernels.cpu.products import packing
+from ortlite.kernels.cpu.products.formats.dense import Dense
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.timing import time_functions
 
@@ -31,7 +32,7 @@ def sweep(rows: int, block: tuple[int, int] = (1, 1)) -> tuple[np.ndarray, float
 
     feeds = product_feeds(rows, SHAPE[0])
     models = [product(SHAPE, sparsity, block).SerializeToString() for sparsity in SPARSITIES]
-    with mock.patch.object(packing, "BREAK_EVEN_DENSITY", 1.0):
+    with mock.patch.object(Dense, "takes", return_value=False):
         sparse = [runner(ortlite, model) for model in models]
     error = max(
         relative_error(run(), runner(onnxruntime, model)())
@@ -58,7 +59,6 @@ def break_even(rows: int, block: tuple[int, int] = (1, 1)) -> Figure:
 CASES = {
     "break-even-128rows": partial(break_even, 128),
     "break-even-16rows": partial(break_even, 16),
-    "break-even-1row": partial(break_even, 1),
     "break-even-128rows-1x4-blocks": partial(break_even, 128, (1, 4)),
     "break-even-128rows-4x4-blocks": partial(break_even, 128, (4, 4)),
     "break-even-128rows-32x32-blocks": partial(break_even, 128, (32, 32)),
