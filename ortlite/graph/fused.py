@@ -18,13 +18,15 @@ class Work(enum.Enum):
     PLANES = enum.auto()  # `expression`, which reduces each channel's plane as if it were one axis
     ELEMENTWISE = enum.auto()  # `expression`
     ATTENTION = enum.auto()  # as PRODUCT; `expression` of that; its product with the last input
-    LOOKUP = enum.auto()  # the rows of a constant table, at the indices in the second input
+    LOOKUP = enum.auto()  # the rows of a constant table at the second input's indices, as float32
     CONVERSION = enum.auto()  # the input in the result's element type
 
 
 @dataclass(eq=False, kw_only=True)
 class FusedNode(Node):
     """One result in place of the nodes in `origin`, which read its inputs and `literals`.
+
+    Arithmetic is in float32. The weight of a product or convolution may be a 16-bit constant.
 
     Attributes:
         head: The node in `origin` whose operator and attributes say what the work starts with.

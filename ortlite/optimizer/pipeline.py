@@ -9,11 +9,12 @@ from typing import NamedTuple
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
 from ortlite.optimizer.expand.composites import spell_composites
+from ortlite.optimizer.expand.half_precision import compute_in_float32
 from ortlite.optimizer.expand.quantization import lower_quantization
 from ortlite.optimizer.expand.relay import lower_relay
 from ortlite.optimizer.fuse.attention import fuse_attention
+from ortlite.optimizer.fuse.conversions import fuse_conversions, fuse_lookups
 from ortlite.optimizer.fuse.elementwise import fuse_elementwise
-from ortlite.optimizer.fuse.integer_inputs import fuse_integer_inputs
 from ortlite.optimizer.fuse.products import fuse_products
 from ortlite.optimizer.fuse.windows import fuse_windows
 from ortlite.optimizer.simplify.cleanup import clean_up
@@ -29,6 +30,7 @@ class State(enum.Flag):
 
     NOTHING = 0
     LEAN = enum.auto()  # An output depends on every node, so counts of readers are true.
+    FLOAT32 = enum.auto()  # Arithmetic on 16-bit floats is done in float32.
     BASIC = enum.auto()  # Composite operators are spelled in basic ones.
     FOLDED = enum.auto()  # What follows from constants is a constant.
     NO_BATCH_NORMS = enum.auto()  # They are plain arithmetic.
@@ -37,6 +39,7 @@ class State(enum.Flag):
     PRODUCTS = enum.auto()  # Products are fused nodes.
     WINDOWS = enum.auto()  # So are convolutions and poolings.
     GROUPS = enum.auto()  # So is elementwise work.
+    LOOKUPS = enum.auto()  # So are embeddings, each with the Cast of its rows.
 
 
 class Pass(NamedTuple):
@@ -53,7 +56,8 @@ EXPAND = (Pass(lower_relay, spoils=State.LEAN),)
 
 # The rewrites that suit every device.
 SIMPLIFY = (
-    Pass(spell_composites, gives=State.BASIC, spoils=State.FOLDED | State.LEAN),
+    Pass(compute_in_float32, gives=State.FLOAT32, spoils=State.FOLDED | State.LEAN),
+    Pass(spell_composites, State.FLOAT32, gives=State.BASIC, spoils=State.FOLDED | State.LEAN),
     Pass(clean_up, gives=State.FOLDED | State.LEAN),
     Pass(make_weights_plain, needs=State.BASIC | State.FOLDED),
     Pass(expand_batch_normalization, needs=State.FOLDED, gives=State.NO_BATCH_NORMS),
@@ -65,11 +69,13 @@ SIMPLIFY = (
 
 FUSE = (
     Pass(move_product_scales, needs=State.LEAN, gives=State.BARE_GEMMS),
-    Pass(fuse_products, needs=State.BARE_GEMMS, gives=State.PRODUCTS),
-    Pass(fuse_windows, needs=State.FOLDED, gives=State.WINDOWS),
+    Pass(fuse_products, needs=State.BARE_GEMMS, gives=State.PRODUCTS, spoils=State.LEAN),
+    Pass(fuse_windows, needs=State.FOLDED, gives=State.WINDOWS, spoils=State.LEAN),
+    Pass(remove_dead_code, gives=State.LEAN),
     Pass(fuse_elementwise, needs=State.PRODUCTS | State.WINDOWS | State.LEAN, gives=State.GROUPS),
     Pass(fuse_attention, needs=State.GROUPS),
-    Pass(fuse_integer_inputs, needs=State.GROUPS),
+    Pass(fuse_lookups, needs=State.GROUPS, gives=State.LOOKUPS),
+    Pass(fuse_conversions, needs=State.GROUPS | State.LOOKUPS),
     Pass(remove_dead_code, gives=State.LEAN),
 )
 

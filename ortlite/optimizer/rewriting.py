@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ortlite.framework.element_types import HALF_FLOATS, code_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.fused import FusedNode
 from ortlite.graph.ir import Graph, Node
@@ -30,6 +31,25 @@ def is_dense(name: str, graph: Graph) -> bool:
 
 def is_float32(names: Iterable[str], graph: Graph) -> bool:
     return all(graph.type_of(name).dtype == np.float32 for name in names if name)
+
+
+def is_half(name: str, graph: Graph) -> bool:
+    """Whether it is a tensor of float16 or bfloat16."""
+    described = graph.type_of(name)
+    return described.is_tensor and described.dtype is not None and described.dtype in HALF_FLOATS
+
+
+def cast(source: str, result: str, graph: Graph) -> Node:
+    """A Cast to the type that the graph has for `result`."""
+    dtype = graph.type_of(result).dtype
+    assert dtype is not None
+    return Node("Cast", [source], [result], {"to": code_of(dtype)}, version=13, name=result)
+
+
+def is_widening(node: Node, graph: Graph) -> bool:
+    """Whether it casts 16-bit floats to float32."""
+    is_cast = node.op_type == "Cast" and not node.domain
+    return is_cast and is_half(node.inputs[0], graph) and is_float32(node.outputs, graph)
 
 
 def replace(graph: Graph, replacements: dict[Node, list[Node]]) -> None:

@@ -30,6 +30,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "at_least": (),
     "at_most": (),
     "is_nonzero": (),
+    "rounded": ("to",),  # to the nearest value of that 16-bit type
     "to_float": (),  # of a condition and the literal 1
 }
 

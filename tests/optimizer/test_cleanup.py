@@ -38,7 +38,7 @@ def run(model, **feeds):
     [
         ("v = Transpose(w)", W.T),
         ("v = Identity(w)", W),
-        ("h = Cast<to=10>(w)  v = CastLike(h, x)", W),
+        ("h = Cast<to=11>(w)  v = CastLike(h, x)", W),
         ("v = Reshape(w, shape)", W.reshape(3, 2)),
         ("u = Unsqueeze(w, axes)  v = Flatten<axis=2>(u)", W),
         ("v = Mul(mask, w)", W * (X > 0)),
@@ -206,3 +206,28 @@ def test_a_branch_on_a_fixed_size_is_inlined():
     assert operators(model) == "MatMul Neg"
     assert cleaned(model).types["y"].shape == ("n", 2)
     assert_same(run(model), [-X @ W.T])
+
+
+@pytest.mark.parametrize(
+    ("body", "left", "expected"),
+    [
+        ("n = Neg(f) y = Exp(n)", "", np.exp(np.float32(-2))),
+        ("y = Cast<to = 9>(f)", "", True),
+        ("y = Sub(half, f)", "", np.float32(-1.5)),
+        ("y = Mul(f, f)", "", np.float32(4)),
+        ("y = Add(f, x)", " Add", X + 2),
+        ("y = Add(f, row)", " Add", X[0] + 2),
+        ("y = Softmax(f)", " Softmax", np.float32(1 / 3)),
+    ],
+)
+def test_elementwise_work_on_a_fill_changes_its_value(body, left, expected):
+    fill = "s = Shape(x) f = ConstantOfShape<value = float[1] {2}>(s)"
+    model = model_of(f"{fill} {body}", half=np.float32(0.5), row=X[0])
+    assert operators(model) == "Shape ConstantOfShape" + left
+    assert_same(run(model), [np.broadcast_to(expected, X.shape)], rtol=1e-6)
+
+
+def test_a_concat_of_one_goes_unless_its_axis_is_wrong():
+    assert operators(model_of("c = Concat<axis = -2>(x) y = Neg(c)")) == "Neg"
+    with pytest.raises(ortlite.Error, match="Concat"):
+        run(model_of("c = Concat<axis = 2>(x) y = Neg(c)"))

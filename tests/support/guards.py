@@ -56,7 +56,7 @@ def guard_pages(monkeypatch):
     finish, constant = Binder.finish, Binder.constant
 
     def poisoned(shape, dtype=np.float32):
-        return guarded(np.full(shape, np.nan if dtype == np.float32 else 255, dtype), next(sides))
+        return guarded(np.full(shape, 255 if dtype == np.uint8 else np.nan, dtype), next(sides))
 
     def moved(array):
         is_plain = type(array) is np.ndarray and array.flags.c_contiguous
@@ -71,7 +71,7 @@ def guard_pages(monkeypatch):
         team, script = current_team(), binding.script
         arrays = {slot: poisoned(size // 4) for slot, size in binding.constants[-1].items()}
         arrays |= dict(zip(binding.input_slots, map(moved, inputs), strict=True))
-        arrays |= {view.slot: poisoned(view.shape) for view in binding.outputs}
+        arrays |= {view.slot: poisoned(view.shape, view.dtype) for view in binding.outputs}
         arrays[FAULT] = guarded(np.zeros(1, np.int64))
         slots = np.zeros_like(binding.offsets)
         slots[list(arrays)] = [address_of(array) for array in arrays.values()]

@@ -213,7 +213,7 @@ class Binder:
     def _detached(self, view: View) -> View:
         """`view` as a whole buffer outside the workspace, which the caller will own."""
         if not self._is_whole(view, view.nbytes) or not view.is_contiguous():
-            source, view = view, self.allocate(view.shape)
+            source, view = view, self.allocate(view.shape, dtype=view.dtype)
             self.copy(source, view)
         del self.buffers[view.slot]
         return view

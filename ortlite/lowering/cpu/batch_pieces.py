@@ -9,7 +9,7 @@ from ortlite.codegen.script import Linear
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Node
 from ortlite.kernels.cpu.binder import Binder, Binding
-from ortlite.kernels.cpu.layout.integer_inputs import Lookup
+from ortlite.kernels.cpu.layout.conversions import Lookup
 from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.lowering.cpu.batch_cut import BatchCut
@@ -83,7 +83,8 @@ class Pieces:
         for name, axis in cut.axes.items():
             if axis is not None and type(self._whole[name]) is not View:
                 sources[name] = binder.constant(self._whole[name], dtypes[name])
-        results = {name: binder.allocate(self._whole[name].shape) for name in self._outputs}
+        outputs = {name: self._whole[name] for name in self._outputs}
+        results = {n: binder.allocate(view.shape, dtype=view.dtype) for n, view in outputs.items()}
 
         inner = Binder(threads=1)
         arguments = [*sources.items(), *results.items()]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.elementwise.operation import Elementwise
-from ortlite.kernels.cpu.layout.integer_inputs import IntegerCast, Lookup
+from ortlite.kernels.cpu.layout.conversions import Conversion, Lookup
 from ortlite.kernels.cpu.operation import KernelNode, Operation
 from ortlite.kernels.cpu.products.attention import Attention
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, WeightProduct, is_stored_transposed
@@ -26,6 +28,7 @@ from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.weights import is_finite, skips_absent
 from ortlite.lowering.cpu.sparse_rows import store_weights_by_rows
 from ortlite.optimizer.fuse.fusion import fused, weight_position
+from ortlite.optimizer.narrow_weights import widen_weights
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.plan.views import UnbindableError
@@ -37,6 +40,7 @@ def lower_to_cpu(graph: Graph, settings: Settings) -> None:
     """Every fused node becomes a KernelNode, or goes back to NumPy with the reason."""
     lowering = _Lowering(graph, settings)
     graph.nodes = [new for node in graph.nodes for new in lowering.lower(node)]
+    widen_weights(graph)
     store_weights_by_rows(graph)
     remove_dead_code(graph)
 
@@ -85,10 +89,10 @@ class _Lowering:
                 return _with_epilogue(self._convolution(node), node)
             case Work.WINDOW, None:
                 return _with_epilogue(_window(node), node)
-            case Work.LOOKUP | Work.CONVERSION, None:
-                dtype = self._graph.type_of(node.inputs[-1]).dtype
-                assert dtype is not None
-                return Lookup(dtype) if node.work is Work.LOOKUP else IntegerCast(dtype)
+            case Work.LOOKUP, None:
+                return Lookup(*map(self._dtype, node.inputs))
+            case Work.CONVERSION, None:
+                return Conversion(*map(self._dtype, node.inputs + node.outputs))
         assert node.expression is not None
         if node.work is Work.ELEMENTWISE:
             return Elementwise(node.expression)
@@ -99,6 +103,9 @@ class _Lowering:
             return InstanceNormalization(node.expression)
         keep_axes = bool(node.head.attributes.get("keepdims", 1))
         return GlobalPooling(node.expression.terms[-1].name, keep_axes=keep_axes)
+
+    def _dtype(self, name: str) -> np.dtype[Any]:
+        return np.dtype(self._graph.type_of(name).dtype)
 
     def _product(self, node: FusedNode) -> Product:
         graph, get = self._graph, node.head.attributes.get

@@ -6,12 +6,14 @@ import numpy as np
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.device.operators import Cost, find_operator
+from ortlite.optimizer.narrow_weights import widen_weights
 
 UPLOAD, DOWNLOAD = "MemcpyFromHost", "MemcpyToHost"
 
 
 def place_on_device(graph: Graph, device: str) -> None:
     """Host values keep their names, and a value's twin in device memory gets a new one."""
+    widen_weights(graph)  # Device kernels read float32.
     twins: dict[str, str] = {}
     computed_there: set[str] = set()
     only_there: set[str] = set()

@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import TensorProto
 
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node, ValueType
@@ -21,10 +20,18 @@ from ortlite.optimizer.fuse.translation import (
     translate,
     why_inexpressible,
 )
-from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replace
+from ortlite.optimizer.rewriting import (
+    candidates,
+    cast,
+    is_dense,
+    is_float32,
+    is_half,
+    is_widening,
+    private_producers,
+    replace,
+)
 
 _MOST_INPUTS = 64  # of all a group's nodes together; it bounds a kernel's size and arguments
-_CAST_OPSET = 13
 
 
 @dataclass(eq=False)
@@ -36,15 +43,39 @@ class _Group:
 
 
 def fuse_elementwise(graph: Graph) -> None:
+    # A boolean that several groups read gets a Cast to float32, which makes a group of its own.
+    if _fuse(graph):
+        _fuse(graph)
+
+
+def _fuse(graph: Graph) -> bool:
+    """Returns whether it has added Casts."""
     nodes = [node for node in candidates(graph) if node.op_type in OPERATORS]
+    roundings = _roundings(nodes, graph)
     for node in nodes:
-        node.refusal = why_inexpressible(node, graph) or _why_unsuited(node, graph)
+        why = "" if node in roundings else why_inexpressible(node, graph)
+        node.refusal = why or _why_unsuited(node, graph)
     nodes = [node for node in nodes if not node.refusal]
     reread = {name for group in _groups(nodes, graph, set()) for name in _reread(group, graph)}
     fuser = _Fuser(graph)
     for group in _groups(nodes, graph, reread):
         fuser.fuse(group)
     replace(graph, fuser.replacements)
+    return bool(fuser.as_float)
+
+
+def _roundings(nodes: list[Node], graph: Graph) -> set[Node]:
+    """The pairs of Casts that take float32 to 16 bits, and at once back."""
+    widenings = [node for node in nodes if is_widening(node, graph)]
+    producers = private_producers(graph) if widenings else {}
+    pairs: set[Node] = set()
+    for up in widenings:
+        down = producers.get(up.inputs[0])
+        if down is None or down.op_type != "Cast" or down.domain or down.device != "cpu":
+            continue
+        if is_float32(down.inputs, graph) and is_dense(down.inputs[0], graph):
+            pairs.update((down, up))
+    return pairs
 
 
 def _why_unsuited(node: Node, graph: Graph) -> str:
@@ -70,7 +101,7 @@ def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
             or output in stored
             or output in graph.outputs
             or len({axis, group.axis} - {None}) > 1
-            or sum(len(member.inputs) for member in [node, *group.nodes]) > _MOST_INPUTS
+            or (_is_full(group, node) and not is_half(output, graph))  # A rounding stays whole.
         ):
             if not is_float32([output], graph):
                 node.refusal = "generated kernels store no booleans, and this one must be stored"
@@ -80,6 +111,10 @@ def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
         group.axis = group.axis or axis
         group_of[node] = group
     return groups[::-1]
+
+
+def _is_full(group: _Group, node: Node) -> bool:
+    return sum(len(member.inputs) for member in [node, *group.nodes]) > _MOST_INPUTS
 
 
 def _reread(group: _Group, graph: Graph) -> set[str]:
@@ -103,7 +138,7 @@ class _Fuser:
         self._graph = graph
         self._producers, self._consumers = graph.producers(), graph.consumers()
         self._position = {node: position for position, node in enumerate(graph.nodes)}
-        self._as_float: dict[str, str] = {}
+        self.as_float: dict[str, str] = {}
 
     def fuse(self, group: _Group) -> None:
         graph, nodes = self._graph, group.nodes
@@ -154,15 +189,11 @@ class _Fuser:
         graph = self._graph
         if is_float32([name], graph):
             return name
-        if name not in self._as_float:
-            converted = self._as_float[name] = graph.fresh_name(f"{name}/float")
+        if name not in self.as_float:
+            converted = self.as_float[name] = graph.fresh_name(f"{name}/float")
             graph.types[converted] = ValueType(
                 "tensor", np.dtype(np.float32), graph.type_of(name).shape
             )
-            before.append(_cast(name, converted, TensorProto.FLOAT))
-        restored.append(_cast(self._as_float[name], name, TensorProto.BOOL))
-        return self._as_float[name]
-
-
-def _cast(source: str, result: str, code: int) -> Node:
-    return Node("Cast", [source], [result], {"to": code}, version=_CAST_OPSET, name=result)
+            before.append(cast(name, converted, graph))
+        restored.append(cast(self.as_float[name], name, graph))
+        return self.as_float[name]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
@@ -16,6 +16,15 @@ def weight_position(inputs: Sequence[str], graph: Graph) -> int | None:
         if matrix is not None and matrix.ndim == 2 and 0 not in matrix.shape:
             return position
     return None
+
+
+def past_cast(node: Node, position: int, casts: Mapping[str, Node]) -> tuple[list[Node], list[str]]:
+    """The nodes and the two operands of a product that reads a 16-bit weight as it is stored."""
+    inputs = node.inputs[:2]
+    if (cast := casts.get(inputs[position])) is None:
+        return [node], inputs
+    inputs[position] = cast.inputs[0]
+    return [cast, node], inputs
 
 
 def fused(

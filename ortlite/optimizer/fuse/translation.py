@@ -9,6 +9,7 @@ import numpy as np
 
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.broadcasting import broadcasts_one_way
+from ortlite.optimizer.rewriting import is_half
 from ortlite.plan.expression import FUNCTIONS, POWERS, REDUCTIONS, Expression, Extent, Term
 
 _NORMALIZATIONS = ("LayerNormalization", "RMSNormalization")
@@ -172,6 +173,10 @@ class _Writer:
         match node.op_type:
             case "Cast" if self.graph.type_of(node.outputs[0]).dtype == np.bool_:
                 return self.add("is_nonzero", x)
+            case "Cast" if is_half(node.outputs[0], self.graph):
+                return self.add("rounded", x, to=self.graph.type_of(node.outputs[0]).dtype)
+            case "Cast" if is_half(node.inputs[0], self.graph):
+                return x
             case "Cast":
                 return self.add("to_float", x, self.literal(1.0))
             case "Clip":

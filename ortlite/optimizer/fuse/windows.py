@@ -10,8 +10,9 @@ from ortlite.graph.fused import Work
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.sparse.entries import dense
-from ortlite.optimizer.fuse.fusion import fused
+from ortlite.optimizer.fuse.fusion import fused, past_cast
 from ortlite.optimizer.fuse.translation import translate
+from ortlite.optimizer.narrow_weights import weight_casts
 from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replace
 from ortlite.plan.expression import Expression, Term
 
@@ -20,7 +21,7 @@ _OPSET = 14  # of the nodes that a bias becomes
 
 
 def fuse_windows(graph: Graph) -> None:
-    readers = graph.read_counts()
+    readers, casts = graph.read_counts(), weight_casts(graph)
     replacements: dict[Node, list[Node]] = {}
     for node in candidates(graph):
         if not _are_plain(node.inputs[:1], graph):
@@ -29,7 +30,7 @@ def fuse_windows(graph: Graph) -> None:
             node.refusal = _why_no_convolution(node, graph)
             if not node.refusal:
                 after = _detach_bias(node, graph, readers)
-                head = fused(Work.CONVOLUTION, node, [node], node.inputs[:2], graph)
+                head = fused(Work.CONVOLUTION, node, *past_cast(node, 1, casts), graph)
                 replacements[node] = [head, *after]
         elif node.op_type in ("MaxPool", "AveragePool", "Resize", "Upsample"):
             node.refusal = _why_no_window(node, graph)

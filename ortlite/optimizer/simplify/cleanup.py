@@ -7,6 +7,7 @@ from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.optimizer.simplify.duplicates import merge_duplicates
 from ortlite.optimizer.simplify.fold_branches import fold_branches
 from ortlite.optimizer.simplify.fold_constants import fold_constants
+from ortlite.optimizer.simplify.fold_fills import fold_fills
 from ortlite.optimizer.simplify.fold_shapes import fold_shapes
 from ortlite.optimizer.simplify.identities import remove_identities
 
@@ -25,6 +26,7 @@ def clean_up(graph: Graph) -> None:
         remove_dead_code(graph)
         before = list(graph.nodes)
         budget = fold_constants(graph, budget)
+        fold_fills(graph)
         fold_branches(graph)
         if graph.nodes == before:
             break

@@ -18,6 +18,7 @@ from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
 from ortlite.kernels.sparse.elementwise import BINARY, UNARY
+from ortlite.optimizer.narrow_weights import stays_narrow
 from ortlite.optimizer.renaming import redirect
 
 _NODE_GROWTH = 1 << 20  # by how many elements a node's results may outgrow its operands
@@ -39,14 +40,15 @@ def fold_constants(graph: Graph, budget: int) -> int:
 
     A weight that only a folded node read is freed at once, and passes its name on.
     """
-    readers = graph.read_counts()
+    readers, consumers = graph.read_counts(), graph.consumers()
     renamed: dict[str, str] = {}
     kept = []
     for node in graph.nodes:
         redirect(node, renamed)
         sizes = {name: _stored(graph.constants.get(name)) for name in node.inputs}
         room = sum(sizes.values()) + min(_NODE_GROWTH, budget)
-        if (results := _evaluate(node, graph, room)) is None:
+        results = None if stays_narrow(node, graph, consumers) else _evaluate(node, graph, room)
+        if results is None:
             kept.append(node)
             continue
         growth = sum(map(_stored, results.values())) - sum(sizes.values())

@@ -1,4 +1,4 @@
-"""Removes nodes that give back their input: Identity, Dropout at inference, and idle casts."""
+"""Removes nodes that give back their input: Identity, Dropout at inference, and the like."""
 
 from __future__ import annotations
 
@@ -40,6 +40,9 @@ def _is_identity(node: Node, graph: Graph) -> bool:
     match node.op_type:
         case "Identity":
             return True
+        case "Concat" if len(node.inputs) == 1:
+            rank = len(graph.type_of(node.inputs[0]).shape or ())
+            return bool(-rank <= node.attributes.get("axis", 1) < rank)
         case "Cast" | "CastLike":
             given, made = (graph.type_of(names[0]).dtype for names in (node.inputs, node.outputs))
             return given is not None and made is not None and given == made

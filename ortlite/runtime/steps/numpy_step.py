@@ -11,6 +11,8 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.registry import find_kernel
+from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
+from ortlite.optimizer.rewriting import is_half
 from ortlite.optimizer.settings import Settings
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.steps.step import RunContext, Step, Values
@@ -96,6 +98,8 @@ def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:
         if not can_execute():
             return "this process may not make memory executable, so it has no generated kernels"
         return "graph_optimization_level is ORT_DISABLE_ALL"
+    if is_half(node.outputs[0], graph) and node.op_type != "Cast":
+        return "it needs its 16-bit type or only moves elements, so it stays out of float32"
     dtypes = [graph.type_of(name).dtype for name in node.inputs if name]
     if dtypes and all(dtype != np.float32 for dtype in dtypes):
         if dtypes[0] is None:
@@ -104,4 +108,6 @@ def _why_not_generated(node: Node, graph: Graph, settings: Settings) -> str:
         return f"generated kernels compute in float32, and this is {name}"
     if node.op_type in _PRODUCTS and any(name in graph.defaults for name in node.inputs):
         return "its weight is also a graph input, which a feed may override; remove that input"
+    if not node.refusal and rearranged_inputs(node, graph):
+        return "it only moves elements, and cannot be part of a generated kernel's plan here"
     return node.refusal or "no generated kernel takes this operator with these operands"

@@ -53,7 +53,7 @@ def test_logic_with_a_boolean_input():
         y = Where(either, x, negated)
     }""")
     keep = np.array([[True], [False]])
-    assert kernels(check_twin(model, {"x": VALUES, "keep": keep})) == ["Where"]
+    assert kernels(check_twin(model, {"x": VALUES, "keep": keep})) == ["Cast", "Where"]
     check_twin(model, {"x": VALUES[:0], "keep": keep}, falls_back=True)
 
 

@@ -8,8 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from ortlite.codegen import functions
-from ortlite.codegen.values import Float, Mask
+from ortlite.codegen.halves import from_half, to_half
+from ortlite.codegen.values import Float, Int, Mask
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -107,6 +110,11 @@ def _power(x: Float, *, exponent: float) -> Float:
 @_formula("to_float")
 def _to_float(condition: Mask, one: Float) -> Float:
     return one.where(condition, 0.0)
+
+
+@_formula("rounded")
+def _rounded(x: Float, *, to: np.dtype[Any]) -> Float:
+    return from_half(Int(x.builder, to_half(x, to)), to)
 
 
 def _maximum(a: Float, b: Float) -> Float:

@@ -1,8 +1,11 @@
-"""Copies between strided views, which is how a layout changes."""
+"""Copies between strided views, which is how a layout or an element type changes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
@@ -11,9 +14,13 @@ from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.products.non_finite import Witness
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
-from ortlite.plan.views import View, as_matrices, merge_axes
+from ortlite.plan.views import FLOAT32, View, as_matrices, merge_axes
 
 _TRANSPOSED_ROWS = 256
+
+# The source's element type, and the result's, which is a float.
+Types: TypeAlias = tuple[np.dtype[Any], np.dtype[Any]]
+_SINGLE = FLOAT32, FLOAT32
 
 
 def copy_stage(source: View, result: View) -> Stage:
@@ -29,56 +36,68 @@ def copy_stage(source: View, result: View) -> Stage:
         tiling = Tiling(result.shape, _TRANSPOSED_ROWS, PANEL)
     else:
         tiling = Tiling.for_streaming(result.shape, PANEL)
-    call = copy_call(tiling.tile(source), tiling.tile(result), tiling.rows, tiling.lanes)
+    tiles, types = (tiling.tile(source), tiling.tile(result)), (source.dtype, result.dtype)
+    call = copy_call(*tiles, tiling.rows, tiling.lanes, types=types)
     return Stage(tiling.grid, [call])
 
 
 def copy_call(
-    source: Tile, result: Tile, rows: Argument, lanes: Argument, padded: bool = False
+    source: Tile,
+    result: Tile,
+    rows: Argument,
+    lanes: Argument,
+    padded: bool = False,
+    types: Types = _SINGLE,
 ) -> Call:
     """The rows of a `padded` result have room for whole vectors."""
     if result.lane_stride != 1 and result.row_stride == 1:
         source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
         rows, lanes = lanes, rows
     if result.lane_stride != 1:
-        kernel = _copy_elements(False)
+        kernel = _copy_elements(False, types)
+    elif source.lane_stride == 1:
+        kernel = _copy_rows(padded, types)
     else:
-        kernel = _copy_rows(padded) if source.lane_stride == 1 else strided_copy(source)
+        kernel = strided_copy(source, types=types)
     return Call(kernel, [*source, *result, rows, lanes])
 
 
-def strided_copy(source: Tile, *, watched: bool = False) -> Kernel:
+def strided_copy(source: Tile, *, watched: bool = False, types: Types = _SINGLE) -> Kernel:
     """The kernel that makes lanes adjacent. It takes two Tiles, rows and lanes.
 
     If `watched`, the address for a Witness's report follows.
     """
-    return _transpose(watched) if source.row_stride == 1 else _copy_elements(watched)
+    return (_transpose if source.row_stride == 1 else _copy_elements)(watched, types)
 
 
 class _Copy:
     """The arguments that all copying kernels take."""
 
-    def __init__(self, code: Code) -> None:
-        self.source, self.source_row, self.source_lane = (
-            code.floats(),
-            code.integer(),
-            code.integer(),
-        )
-        self.result, self.result_row, self.result_lane = (
-            code.floats(),
-            code.integer(),
-            code.integer(),
-        )
+    def __init__(self, code: Code, types: Types) -> None:
+        source, result = types
+        self._is_boolean = source == np.bool_
+        stored = np.dtype(np.uint8) if self._is_boolean else source
+        self.source: Pointer[Any] = (code.integers if stored.kind in "iu" else code.floats)(stored)
+        self.source_row, self.source_lane = code.integer(), code.integer()
+        self.result = code.floats(result)
+        self.result_row, self.result_lane = code.integer(), code.integer()
         self.rows, self.lanes = code.integer(), code.integer()
+
+    def as_float(self, loaded: Float | Int) -> Float:
+        if isinstance(loaded, Float):
+            return loaded
+        return (loaded.at_most(1) if self._is_boolean else loaded).to_float()
 
 
 @generated
-def _copy_elements(code: Code, watched: bool) -> None:
-    copy, witness = _Copy(code), Witness(code)
+def _copy_elements(code: Code, watched: bool, types: Types) -> None:
+    copy, witness = _Copy(code, types), Witness(code)
     with code.loop(0, copy.rows) as row:
         source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
         with code.loop(0, copy.lanes) as lane:
-            element = result[lane * copy.result_lane] = source[lane * copy.source_lane]
+            element = result[lane * copy.result_lane] = copy.as_float(
+                source[lane * copy.source_lane]
+            )
             if watched:
                 witness.see([code.vector(element)])
     if watched:
@@ -86,18 +105,19 @@ def _copy_elements(code: Code, watched: bool) -> None:
 
 
 @generated
-def _copy_rows(code: Code, padded: bool) -> None:
-    copy = _Copy(code)
+def _copy_rows(code: Code, padded: bool, types: Types) -> None:
+    copy = _Copy(code, types)
     with code.loop(0, copy.rows) as row:
         source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
         for lane, mask in code.vectors(copy.lanes):
-            (result + lane).store((source + lane).load(code.lanes, mask), None if padded else mask)
+            vector = copy.as_float((source + lane).load(code.lanes, mask))
+            (result + lane).store(vector, None if padded else mask)
 
 
 @generated
-def _transpose(code: Code, watched: bool) -> None:
+def _transpose(code: Code, watched: bool, types: Types) -> None:
     """Goes square by square: a vector of rows from each lane becomes a vector of lanes."""
-    copy, side, witness = _Copy(code), code.lanes, Witness(code)
+    copy, side, witness = _Copy(code, types), code.lanes, Witness(code)
     # Along the longer side first, so that the operand which is not in cache is read as streams.
     along_lanes = copy.lanes > copy.rows
     with code.loop(0, copy.rows.at_most(copy.lanes), side) as outer:
@@ -109,7 +129,7 @@ def _transpose(code: Code, watched: bool) -> None:
             whole = (rows >= side) & (lanes >= side)
             with code.when(whole):
                 steps = [copy.source_lane] * (side - 1)
-                square = [start.load(side) for start in _every(source, steps)]
+                square = [copy.as_float(start.load(side)) for start in _every(source, steps)]
                 if watched:
                     witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
@@ -119,7 +139,7 @@ def _transpose(code: Code, watched: bool) -> None:
                 # Lanes beyond the edge repeat the last one, and are not stored.
                 steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
                 in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
-                square = [start.load(side, in_rows) for start in _every(source, steps)]
+                square = [copy.as_float(at.load(side, in_rows)) for at in _every(source, steps)]
                 if watched:
                     witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
@@ -129,7 +149,7 @@ def _transpose(code: Code, watched: bool) -> None:
         witness.report(code.floats())
 
 
-def _every(start: Pointer[Float], steps: list[Int]) -> Iterator[Pointer[Float]]:
+def _every(start: Pointer[Any], steps: list[Int]) -> Iterator[Pointer[Any]]:
     """`start`, and the address after each step, in one register. LLVM would spill one for each."""
     yield start
     for step in steps:

@@ -43,7 +43,7 @@ Lowering: TypeAlias = Callable[[Shape, Shape], LoopCounts]
 
 def suits_patches(weight: Constant, groups: int) -> bool:
     """Whether a weight can be packed. If not, NumPy runs the node, or says what is wrong."""
-    if weight.dtype != np.float32 or not 1 <= weight.ndim - 2 <= MAX_RANK or 0 in weight.shape:
+    if not 1 <= weight.ndim - 2 <= MAX_RANK or 0 in weight.shape:
         return False
     whole_groups = groups > 0 and weight.shape[0] % groups == 0
     return whole_groups and math.prod(weight.shape[2:]) <= MAX_TAPS and suits_blocks(weight)
@@ -68,7 +68,9 @@ class Convolution(SpatialOperation):
         depthwise = weight.shape[:2] == (groups, 1) and is_finite(weight)
         depthwise &= zeros is Zeros.PRUNED or count_nonzeros(weight) == weight.size
         self._weight = pack_groups(matrix, groups, sparse=sparse and not depthwise, zeros=zeros)
-        self._filters = np.ascontiguousarray(self._weight.unpack()) if depthwise else None
+        self._filters = (
+            np.ascontiguousarray(self._weight.unpack(), np.float32) if depthwise else None
+        )
         self.reason = self._weight.reason
         if depthwise:
             self.reason = "depthwise, which has too few weights for skipping zeros to pay"

@@ -126,7 +126,7 @@ def _by_phase(weight: Constant, groups: int, axes: Sequence[Phases]) -> Constant
         return np.asarray(np.ravel_multi_index(position, rows + columns))
 
     if isinstance(weight, np.ndarray):
-        matrix = np.zeros(shape, np.float32)
+        matrix = np.zeros(shape, weight.dtype)
         matrix.reshape(-1)[places(np.indices(weight.shape, sparse=True))] = weight
         return matrix
     positions, values = linear_entries(weight)

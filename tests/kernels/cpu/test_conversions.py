@@ -70,3 +70,21 @@ def test_a_mask_becomes_floats_before_its_views(guard_pages, dtype, also):
     model = make_model(nodes, any_shape({"mask": mask}), ("y", *also), weights)
     rows = check_twin(model, *({"mask": each} for each in layouts(mask)))
     assert kernels(rows) == (["Neg"] if {"flat", "wide"} & {*also} else ["Cast", "Neg"])
+
+
+def test_a_boolean_mask_becomes_floats_before_its_views(guard_pages, target):
+    rng = np.random.default_rng(1)
+    mask, x = rng.random((19, 37)) < 0.5, rng.normal(size=(3, 19, 37)).astype(np.float32)
+    nodes = [node("Expand", "mask shape", "wide"), node("Where", "wide x zero")]
+    weights = {"shape": np.array([3, 1, 1]), "zero": np.float32(0)}
+    model = make_model(nodes, any_shape({"mask": mask, "x": x}), weights=weights)
+    masks = [*layouts(mask), (mask * np.uint8(255)).view(bool)]
+    rows = check_twin(model, *({"mask": each, "x": x} for each in masks))
+    assert [(row.op_type, row.kind) for row in rows] == [("Cast", "dense"), ("Where", "dense")]
+
+
+def test_a_comparison_that_several_kernels_read_is_stored_as_floats():
+    nodes = [node("Less", "x zero", "c"), node("Where", "c x zero"), node("Where", "c zero x", "z")]
+    feeds = {"x": TABLE - 50}
+    rows = check_twin(make_model(nodes, feeds, ("y", "z"), {"zero": np.float32(0)}), feeds)
+    assert [row.kind for row in rows] == ["dense"] * 3

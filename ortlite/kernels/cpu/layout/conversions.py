@@ -1,4 +1,4 @@
-"""The operations that read integers: an embedding's rows, and a mask as floats.
+"""The operations that read or write other types than float32: embeddings, and Casts.
 
 They are small, but as NumPy steps they would be a large share of a short input's time.
 """
@@ -6,6 +6,7 @@ They are small, but as NumPy steps they would be a large share of a short input'
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +17,7 @@ from ortlite.codegen.script import FAULT, Call, Linear, Stage
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.operation import InputAxes, Operation
 from ortlite.kernels.cpu.tiling import Tiling
-from ortlite.plan.views import UnbindableError, View, as_matrices, merge_axes
+from ortlite.plan.views import FLOAT32, UnbindableError, View, as_matrices, merge_axes
 
 
 class Lookup(Operation):
@@ -24,11 +25,11 @@ class Lookup(Operation):
 
     reason = "generated kernel that copies the rows"
 
-    def __init__(self, index_type: np.dtype[np.integer]) -> None:
-        self._index_type = index_type
+    def __init__(self, table_type: np.dtype[Any], index_type: np.dtype[Any]) -> None:
+        self._types = table_type, index_type
 
     def input_type(self, position: int) -> npt.DTypeLike:
-        return (np.float32, self._index_type)[position]
+        return self._types[position]
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == -1:
@@ -44,16 +45,17 @@ class Lookup(Operation):
         tiling = Tiling.for_streaming(rows.shape, width)  # whole rows
         source = Linear(table.offset, slot=table.slot), count, width
         tiles = *tiling.tile(picks)[:2], tiling.tile(rows).address, tiling.rows
-        call = Call(_copy_rows_at(self._index_type), [*source, *tiles, Linear(0, slot=FAULT)])
+        call = Call(_copy_rows_at(*self._types), [*source, *tiles, Linear(0, slot=FAULT)])
         binder.stages.append(Stage(tiling.grid, [call]))
         return result
 
 
-class IntegerCast(Operation):
-    reason = "generated kernel that converts integers"
+class Conversion(Operation):
+    """A copy in another element type. What a broadcast repeats is converted once."""
 
-    def __init__(self, source_type: np.dtype[np.integer]) -> None:
-        self._source_type = source_type
+    def __init__(self, source_type: np.dtype[Any], result_type: np.dtype[Any]) -> None:
+        self._source_type, self._result_type = source_type, result_type
+        self.reason = f"generated kernel that converts {source_type.name} to {result_type.name}"
 
     def input_type(self, position: int) -> npt.DTypeLike:
         return self._source_type
@@ -62,18 +64,18 @@ class IntegerCast(Operation):
         return [axis]
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:
-        result = binder.allocate(inputs[0].shape)
-        views = [result, *inputs]
-        floats, integers = as_matrices(views, merge_axes(views, range(result.ndim)))
-        tiling = Tiling.for_streaming(floats.shape, 1)
-        tiles = *tiling.tile(integers), *tiling.tile(floats)[:2], tiling.rows, tiling.lanes
-        binder.stages.append(Stage(tiling.grid, [Call(_convert(self._source_type), tiles)]))
-        return result
+        (whole,) = inputs
+        source = whole if leaves else whole.unbroadcast()
+        keeps_order = not leaves and self._result_type == FLOAT32
+        order = source.memory_order() if keeps_order else None
+        result = binder.allocate(source.shape, order, dtype=self._result_type)
+        binder.copy(source, result)
+        return result.broadcast_to(whole.shape)
 
 
 @generated
-def _copy_rows_at(code: Code, index_type: np.dtype[np.integer]) -> None:
-    table, count, width = code.floats(), code.integer(), code.integer()
+def _copy_rows_at(code: Code, table_type: np.dtype[Any], index_type: np.dtype[Any]) -> None:
+    table, count, width = code.floats(table_type), code.integer(), code.integer()
     indices, index_stride = code.integers(index_type), code.integer()
     result, rows, fault = code.floats(), code.integer(), code.integers()
     with code.loop(0, rows) as row:
@@ -85,13 +87,3 @@ def _copy_rows_at(code: Code, index_type: np.dtype[np.integer]) -> None:
         source, copy = table + index.where(is_valid, 0) * width, result + row * width
         for lane, mask in code.vectors(width):
             (copy + lane).store((source + lane).load(code.lanes, mask), mask)
-
-
-@generated
-def _convert(code: Code, source_type: np.dtype[np.integer]) -> None:
-    source, source_row, source_lane = code.integers(source_type), code.integer(), code.integer()
-    result, result_row = code.floats(), code.integer()
-    rows, lanes = code.integer(), code.integer()
-    with code.loop(0, rows) as row, code.loop(0, lanes) as lane:
-        integer = source[row * source_row + lane * source_lane]
-        result[row * result_row + lane] = integer.to_float()
