@@ -24,15 +24,13 @@ KNOWN_FAILURES = {
     "The expanded graph takes `Log` of a sum that has already rounded to 1, so as written it gives "
     "0. They expect the tiny number that `LogSoftmax` itself gives.": [
         f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
-        for bits in (16, 32, 64)
+        for bits in (32, 64)
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     ],
     "Rounding: `1 + erf` cancels in float32, so `Gelu` of -4 is 3e-7 off, and they allow 2e-7.": [
         f"test_geglu{variant}_expanded" for variant in ("", "_approximate_none", "_float16")
     ],
-    "Rounding: two float16 results are two units in the last place off. ortlite computes `Softmax` "
-    "in float32 and rounds once.": ["test_attention_4d_causal_fp16_expanded"],
     "It counts the overhang of `ceil_mode` as padding. ortlite agrees with ONNX Runtime, which "
     "does not.": ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"],
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 
 from ortlite.framework.status import Error
@@ -35,6 +36,7 @@ _REARRANGE = (
 _SELECT = ("Compress", "Gather", "GatherElements", "GatherND", "Identity", "Slice", *SHAPE_READERS)
 # What these give depends on the type itself.
 _TYPED = ("BitCast", "CastLike", "DequantizeLinear", "IsInf", "QuantizeLinear", "Range")
+_CLIP_INPUTS_OPSET = 11
 _DOMAINS = ("", "com.microsoft")
 
 
@@ -108,6 +110,8 @@ class _Widener:
     def add_widened(self, node: Node) -> None:
         graph, wide = self._graph, copy.copy(node)
         wide.inputs = [self._read(name) if is_half(name, graph) else name for name in node.inputs]
+        if node.op_type == "Clip" and node.version >= _CLIP_INPUTS_OPSET:
+            wide.inputs = self._with_limits(wide.inputs, node.inputs[0])
         narrow = [name for name in node.outputs if is_half(name, graph)]
         self._wide.update({name: self._new_value(name) for name in narrow})
         self._computed.update(narrow)
@@ -125,6 +129,17 @@ class _Widener:
             if dtype == np.bool_:
                 self._wide[result] = node.inputs[0]
         self.nodes.append(node)
+
+    def _with_limits(self, inputs: list[str], narrow: str) -> list[str]:
+        """A bound that a Clip leaves out is the limit of its own type."""
+        graph, (x, low, high, *_) = self._graph, (*inputs, "", "")
+        largest = float(ml_dtypes.finfo(graph.type_of(narrow).dtype).max)
+
+        def limit(value: float) -> str:
+            graph.constants[name := graph.fresh_name(f"{narrow}/limit")] = np.array(value, FLOAT32)
+            return name
+
+        return [x, low or limit(-largest), high or limit(largest)]
 
     def _read(self, name: str) -> str:
         if name not in self._wide:

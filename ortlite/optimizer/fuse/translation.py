@@ -32,6 +32,8 @@ def why_inexpressible(node: Node, graph: Graph) -> str:
     if not node.outputs[0] or any(node.outputs[1:]):
         return "generated kernels give only its first output"
     if not _has_fitting_types(node, graph):
+        if node.op_type == "Cast":
+            return "generated kernels cast masks to float32, and float32 to and from 16 bits"
         return "generated kernels take it for float32 operands, and boolean conditions"
     if node.op_type == "Pow" and _exponent(node, graph) not in POWERS:
         return f"generated kernels take the constant exponents {', '.join(map(str, POWERS))}"
