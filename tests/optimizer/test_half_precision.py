@@ -217,3 +217,10 @@ def test_a_branch_captures_the_rounded_value():
     body = f"square = Mul(x, x) y = If<then_branch = {branch}, else_branch = {branch}>(c)"
     model = parse_model(f"g (float16[n] x, bool c) => (float16[n] y) {{ {body} }}")
     check_twin(model, {"x": np.float16([300, 3]), "c": np.array(True)})
+
+
+@HALVES
+def test_a_clip_without_bounds_stops_at_the_limits_of_its_own_type(dtype):
+    x, largest = np.array([-np.inf, 2, np.inf], dtype), ml_dtypes.finfo(dtype).max
+    (y,), _ = run_generated(make_model([node("Clip", "x")], {"x": x}), x=x)
+    assert_same(y, np.array([-largest, 2, largest], dtype))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 
-import ml_dtypes
 import numpy as np
 
 from ortlite.framework.status import Error
@@ -133,7 +132,8 @@ class _Widener:
     def _with_limits(self, inputs: list[str], narrow: str) -> list[str]:
         """A bound that a Clip leaves out is the limit of its own type."""
         graph, (x, low, high, *_) = self._graph, (*inputs, "", "")
-        largest = float(ml_dtypes.finfo(graph.type_of(narrow).dtype).max)
+        infinity = np.array(np.inf, graph.type_of(narrow).dtype)
+        largest = float(np.nextafter(infinity, np.zeros_like(infinity)))
 
         def limit(value: float) -> str:
             graph.constants[name := graph.fresh_name(f"{narrow}/limit")] = np.array(value, FLOAT32)
