@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -50,7 +51,7 @@ class Template(Generic[T]):
         for source, describe, terms in trace.measures:
             measure = self._place(source, places), describe, _stretch(terms)
             self._rounds[source.round].measures.append(measure)
-        self._result = self._maker(result, places) or (lambda *_: result)
+        self._result = self._maker(result, places) or functools.partial(_constant, result)
         self._unmade = [None] * (len(places) - len(given))
         for number in rounds:  # Last, since each use of a term may have limited it.
             rows = [_row(term) for term in trace.terms if term.round == number]
@@ -85,11 +86,12 @@ class Template(Generic[T]):
     def _pending_maker(self, pending: Pending, places: dict[Pending, int]) -> _Maker:
         if isinstance(pending, SizeArray):
             return self._array_maker(pending)
-        function, value = pending.function, pending.value
+        function = pending.function
         assert function is not None
-        if (arguments := self._maker(list(pending.arguments), places)) is None:
-            return lambda *_: value
-        return lambda values, made: function(*arguments(values, made))
+        fixed, varying = self._sorted(pending.arguments, places)
+        if not varying:
+            return functools.partial(_constant, pending.value)
+        return lambda values, made: function(*_filled(fixed, varying, values, made))
 
     def _array_maker(self, sizes: SizeArray) -> _Maker:
         fixed: Array = sizes.value.astype(np.int64)
@@ -109,31 +111,39 @@ class Template(Generic[T]):
     def _maker(self, value: Any, places: dict[Pending, int]) -> _Maker | None:
         """None for a value that holds nothing to fill in."""
         if type(value) is Size and not varies(value):
-            plain = value.value
-            return lambda *_: plain
+            return functools.partial(_constant, value.value)
         if type(value) is Size:
             number, scale, shift = value.term.number, value.scale, value.shift
             return lambda values, _: values[number] * scale + shift
         if isinstance(value, Pending):
             place = self._place(value, places)
             return lambda _, made: made[place]
-        makers = [(n, self._maker(part, places)) for n, part in enumerate(parts_of(value))]
-        varying = [(n, maker) for n, maker in makers if maker is not None]
+        fixed, varying = self._sorted(parts_of(value), places)
         if not varying:
             return None
-        fixed = [
-            None if maker else part
-            for part, (_, maker) in zip(parts_of(value), makers, strict=True)
-        ]
         like = rebuilt(value, fixed)  # It does not keep the traced arrays alive.
+        return lambda values, made: rebuilt(like, _filled(fixed, varying, values, made))
 
-        def make(values: memoryview, made: list[Any]) -> Any:
-            parts = fixed.copy()
-            for position, maker in varying:
-                parts[position] = maker(values, made)
-            return rebuilt(like, parts)
+    def _sorted(
+        self, parts: Sequence[Any], places: dict[Pending, int]
+    ) -> tuple[list[Any], dict[int, _Maker]]:
+        """The parts that stay as they are, with None for the others; and makers for those."""
+        makers = {n: self._maker(part, places) for n, part in enumerate(parts)}
+        fixed = [None if makers[n] else part for n, part in enumerate(parts)]
+        return fixed, {n: maker for n, maker in makers.items() if maker}
 
-        return make
+
+def _filled(
+    fixed: list[Any], varying: dict[int, _Maker], values: memoryview, made: list[Any]
+) -> list[Any]:
+    parts = fixed.copy()
+    for position, maker in varying.items():
+        parts[position] = maker(values, made)
+    return parts
+
+
+def _constant(value: Any, *_: object) -> Any:
+    return value
 
 
 def _stretch(terms: Sequence[Term]) -> slice:

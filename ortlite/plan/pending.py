@@ -17,6 +17,8 @@ from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.plan.sizes import Size, current, of_term, signature, varies
 from ortlite.plan.trace import Term, Trace
 
+_SMALL = 16  # elements; equal arguments of this size count as the same one
+
 
 class Pending:
     """`function(*arguments)`; with no function, a value that comes with each run.
@@ -162,6 +164,8 @@ def _key(value: Any) -> Hashable:
     """The pending value holds its arguments, so their identities stay theirs."""
     if isinstance(value, SizeArray):
         return value.dtype, value.shape, signature(value.items)
+    if type(value) is np.ndarray and value.size <= _SMALL and value.dtype.kind in "biuf":
+        return value.dtype, value.shape, value.tobytes()
     if type(value) in (int, Size):
         return signature([value])
     return (type(value), *map(_key, value)) if isinstance(value, tuple | list) else id(value)

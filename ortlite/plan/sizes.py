@@ -208,6 +208,8 @@ def signature(sizes: Iterable[int]) -> Hashable:
 
 def larger(a: int, b: int) -> int:
     """`max`, but the plan holds whichever is the larger."""
+    if type(a) is int and type(b) is int:
+        return max(a, b)
     if not varies(a) and not varies(b):
         return max(current(a), current(b))
     low, high = _span(a - b) if _share_a_term(a, b) else (-1, 1)

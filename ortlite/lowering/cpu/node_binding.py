@@ -29,6 +29,7 @@ from ortlite.plan.sizes import signature
 from ortlite.plan.views import UnbindableError, View
 
 _SMALL_PARAMETER = 64
+_FITTING = ("Expand", "Slice", "Transpose", "Unsqueeze")
 
 
 class Outline(NamedTuple):
@@ -53,6 +54,7 @@ class NodeBinder:
         for node in graph.nodes:
             moved = node.inputs if isinstance(node, KernelNode) else rearranged_inputs(node, graph)
             self.data_inputs[node] = [] if node in once else moved
+        self._tables = self._view_tables(once)
         self.dtypes = self._data_types()
         self._patterns = self._repeated_patterns()
 
@@ -102,6 +104,30 @@ class NodeBinder:
             raise UnbindableError("a parameter is computed by a kernel of the same region")
         return rearrange(prepared, binder, operands) if count else work_out(prepared, operands)
 
+    def _view_tables(self, once: set[Node]) -> set[Node]:
+        """Take as views the nodes that only fit a constant to the input, for kernels to read.
+
+        A table of positions is such a constant. A new length then needs no NumPy call.
+        """
+        graph, fitting = self._graph, []
+        tables = {name for name, value in graph.constants.items() if type(value) is np.ndarray}
+        for node in graph.nodes:
+            fits = node.op_type in _FITTING or (
+                node.op_type == "Pad" and rearranged_inputs(node, graph)
+            )
+            if node in once and fits and node.inputs[0] in tables:
+                fitting.append(node)
+                tables.update(node.outputs)
+        consumers, taken = graph.consumers(), set()
+        for node in reversed(fitting):
+            (name,) = node.outputs
+            readers = [each for each in consumers[name] if each.op_type not in SHAPE_READERS]
+            is_data = all(name not in r.inputs[len(self.data_inputs[r]) :] for r in readers)
+            if readers and is_data and name not in graph.outputs:
+                self.data_inputs[node] = node.inputs[:1]
+                taken.add(node)
+        return taken
+
     def _data_types(self) -> dict[str, npt.DTypeLike]:
         dtypes: dict[str, npt.DTypeLike] = {}
         for node, names in self.data_inputs.items():
@@ -109,6 +135,8 @@ class NodeBinder:
                 wanted: npt.DTypeLike = np.float32
                 if isinstance(node, KernelNode):
                     wanted = node.operation.input_type(position)
+                elif node in self._tables:
+                    wanted = self._graph.type_of(name).dtype or wanted
                 dtypes[name] = wanted if dtypes.get(name, wanted) == wanted else np.float32
         return dtypes
 

@@ -59,11 +59,30 @@ def work_out(prepared: PreparedNode, operands: Sequence[Any]) -> Sequence[Any]:
         if all(map(_is_short, results)) and (found := _by_rule(prepared, operands, results[0])):
             return found
     positions = range(len(prepared.node.outputs))
-    return [derive(_output, prepared, position, *operands) for position in positions]
+    return [derive(_Output(prepared, position), *operands) for position in positions]
 
 
-def _output(prepared: PreparedNode, position: int, *operands: Any) -> Any:
-    return prepared(*operands)[position]
+class _Output:
+    """One result of a node. It equals that of a like node, so that a plan makes it once."""
+
+    def __init__(self, prepared: PreparedNode, position: int) -> None:
+        node, self._prepared, self._position = prepared.node, prepared, position
+        attributes = [
+            (name, value.dtype, value.shape, value.tobytes())
+            if type(value) is np.ndarray
+            else (name, repr(value))
+            for name, value in node.attributes.items()
+        ]
+        self._form = (node.op_type, node.version, len(node.outputs), position, *attributes)
+
+    def __call__(self, *operands: Any) -> Any:
+        return self._prepared(*operands)[self._position]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Output) and self._form == other._form
+
+    def __hash__(self) -> int:
+        return hash(self._form)
 
 
 def _is_short(value: Any) -> bool:

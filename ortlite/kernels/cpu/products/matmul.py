@@ -124,9 +124,11 @@ def _token_groups(x: View, axis: int, tokens: list[int]) -> list[list[int]]:
     be on another page.
     """
     tokens = [other for other in tokens if x.shape[other] > 1]
-    groups = merge_axes([x], tokens) or [[]]
+    if len(tokens) < 2:
+        return [tokens]
+    groups = merge_axes([x], tokens)
     is_large = x.size // x.shape[axis] > CACHED_LANES
-    if is_large and len(groups) == 1 and len(tokens) > 1 and x.strides[axis] == 1:
+    if is_large and len(groups) == 1 and x.strides[axis] == 1:
         groups = [tokens[:1], tokens[1:]]  # This product is the one that sets the layout.
     lanes = math.prod([x.shape[other] for other in groups[-1]])
     return groups if lanes >= (_OWN_LANES if is_large else PANEL) else [tokens]

@@ -154,8 +154,14 @@ def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> T
     height = chunk * _task_chunks(divide_up(rows, chunk), most, filling, panels, threads)
     # Of the weights and the activations, the larger is the one to read only once. But a thread
     # that stays with its panel finds the activations in its own cache.
-    small_weight = packing is not None and packing.nbytes < ITEM * packing.traits.depth * lanes
+    feature_bytes = ITEM * _roughly(lanes) * (packing.traits.depth if packing else 0)
+    small_weight = packing is not None and lanes > PANEL and packing.nbytes < feature_bytes
     return Tiling(shape, height, width, rows_fastest=small_weight or threads > 1)
+
+
+def _roughly(lanes: int) -> int:
+    """Rounded up, so that all weights change their tasks at the same few lengths."""
+    return next((most for most in (PANEL, 2 * PANEL, CACHED_LANES) if lanes <= most), lanes)
 
 
 def _task_chunks(chunks: int, most: int, filling: float, panels: int, threads: int) -> int:
@@ -183,7 +189,7 @@ def add_product(
     written = tiling.tile(result)
     tokens = result.size // result.shape[-2]
     is_large = tokens > CACHED_LANES
-    is_far = is_large or (tokens > PANEL and tokens * factor.depth > _CACHED_FEATURES)
+    is_far = is_large or (tokens > PANEL and _roughly(tokens) * factor.depth > _CACHED_FEATURES)
     ahead = (filler.features if is_far else None, written if is_large else None)
     calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, ahead)]
     calls += epilogue.calls(binder, tiling, SUMS, written)
