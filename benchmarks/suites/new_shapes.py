@@ -1,41 +1,46 @@
-"""The first run at an input length, which includes binding the model to it. One thread."""
+"""Every run at a length that the session has not seen, on one thread."""
 
 import statistics
-import time
 from functools import partial
 
-import ortlite
+import numpy as np
+
 from benchmarks.convolutional import piper, piper_feeds
 from benchmarks.figures import Figure
+from benchmarks.first_runs import first_runs
 from benchmarks.models import minilm, token_feeds
-from ortlite.tools.bench.agreement import relative_error
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE
+
+WORK = {
+    "minilm-90%-1x4..48": (minilm, 0.9, partial(token_feeds, 1), range(4, 49), 3.3),
+    "minilm-90%-1x4..256": (minilm, 0.9, partial(token_feeds, 1), range(4, 257), 3.3),
+    "minilm-90%-32x4..48": (minilm, 0.9, partial(token_feeds, 32), range(4, 49), None),
+    "piper-90%": (piper, 0.9, piper_feeds, range(20, 80), 3.0),
+    "piper-unpruned": (piper, 0.0, piper_feeds, range(20, 80), 1.0),
+}
 
 
-def first_runs(model, feeds_of_length, lengths: range, tolerance: float = 1e-4) -> Figure:
-    import onnxruntime
+def speed(model, zeros: float, feeds_of_length, lengths: range, at_least: float | None) -> Figure:
+    path = model(zeros)
+    runs = first_runs([(ORTLITE, path), (ONNX_RUNTIME, path)], list(map(feeds_of_length, lengths)))
+    ours, theirs = runs.seconds.T
+    note = (
+        f"{np.median(ours) * 1e3:.4g} ms against {np.median(theirs) * 1e3:.4g} ms; "
+        f"{theirs.sum() / ours.sum():.2f} in all"
+    )
+    speedup = statistics.median(theirs / ours)
+    return Figure(speedup, "× ORT", at_least, note=note, error=runs.error, tolerance=5e-4)
 
-    sessions = []
-    for engine in (ortlite, onnxruntime):
-        options = engine.SessionOptions()
-        options.intra_op_num_threads = 1
-        sessions.append(engine.InferenceSession(str(model(0.9)), options))
 
-    rounds, error = [], 0.0
-    for length in lengths:
-        feeds, seconds, outputs = feeds_of_length(length), [], []
-        for session in sessions:
-            start = time.perf_counter()
-            outputs.append(session.run(None, feeds))
-            seconds.append(time.perf_counter() - start)
-        rounds.append(seconds)
-        error = max(error, relative_error(*outputs))
-    ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-    speedup = statistics.median(theirs / ours for ours, theirs in rounds)
-    note = f"{ours:.4g} ms against {theirs:.4g} ms"
-    return Figure(speedup, "× ORT", note=note, error=error, tolerance=tolerance)
+def beside_repeat(model, zeros: float, feeds_of_length, lengths: range, _) -> Figure:
+    """Two sessions take turns, and only the second has run these lengths before."""
+    contender, feeds = (ORTLITE, model(zeros)), list(map(feeds_of_length, lengths))
+    new, repeated = first_runs([contender, contender], feeds, rehearsed=[1]).seconds.T
+    note = f"{np.median(new) * 1e3:.4g} ms against {np.median(repeated) * 1e3:.4g} ms"
+    return Figure(statistics.median(new / repeated), "× time", at_most=1.15, note=note)
 
 
 CASES = {
-    "minilm-90%-1x4..64": partial(first_runs, minilm, partial(token_feeds, 1), range(4, 65)),
-    "piper-90%": partial(first_runs, piper, piper_feeds, range(30, 50), tolerance=5e-4),
+    **{name: partial(speed, *work) for name, work in WORK.items()},
+    **{f"{name}-beside-repeat": partial(beside_repeat, *work) for name, work in WORK.items()},
 }
