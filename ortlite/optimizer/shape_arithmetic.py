@@ -23,14 +23,15 @@ def shape_arithmetic(graph: Graph) -> set[Node]:
     known: set[str] = set()
     nodes = set()
     for node in graph.nodes:
-        if node.domain or node.device != "cpu" or node.is_random or find_kernel(node) is None:
-            continue
-        if isinstance(node, FusedNode):
-            continue
-        if not all(_is_numeric(name, graph) for name in node.outputs if name):
+        if node.domain or node.device != "cpu" or isinstance(node, FusedNode):
             continue
         operands = (name for name in node.inputs if name and name not in known)
-        if node.op_type in SHAPE_READERS or all(_is_at_hand(n, node, graph) for n in operands):
+        reads_shape = node.op_type in SHAPE_READERS
+        if not reads_shape and not all(_is_at_hand(name, node, graph) for name in operands):
+            continue
+        if node.is_random or find_kernel(node) is None:
+            continue
+        if all(_is_numeric(name, graph) for name in node.outputs if name):
             nodes.add(node)
             known.update(node.outputs)
     return nodes

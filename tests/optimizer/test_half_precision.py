@@ -50,6 +50,7 @@ def test_a_layer_sums_in_float32_and_rounds_once(guard_pages, target, dtype, row
     (y,), steps = run_generated(make_model(nodes, any_shape({"x": x}), weights=weights), x=x)
     assert_same(y, (exact(x) @ exact(w).T + exact(b)).astype(dtype))
     assert kernels(steps) == ["Cast", "MatMul", "Cast"]
+    assert stored != "dense" or steps[1].weight_bytes < 1.5 * w.nbytes
     assert (steps[1].weights[0], steps[1].kind) == ("w", "dense" if stored == "dense" else "sparse")
 
 
@@ -72,6 +73,8 @@ def test_convolutions(guard_pages, dtype, op_type, shape, attributes, density):
 
     def model(dtype):
         weights = {"w": w.astype(dtype), "b": b.astype(dtype)}
+        if density < 1 and dtype != np.float32:
+            weights["w"] = sparse_initializer(weights["w"])
         return make_model(nodes, {"x": x.astype(dtype)}, weights=weights)
 
     (y,), _ = run_generated(model(dtype), x=x.astype(dtype))
@@ -224,3 +227,12 @@ def test_a_clip_without_bounds_stops_at_the_limits_of_its_own_type(dtype):
     x, largest = np.array([-np.inf, 2, np.inf], dtype), ml_dtypes.finfo(dtype).max
     (y,), _ = run_generated(make_model([node("Clip", "x")], {"x": x}), x=x)
     assert_same(y, np.array([-largest, 2, largest], dtype))
+
+
+def test_a_float32_model_keeps_a_weight_that_it_stores_in_16_bits():
+    rng = np.random.default_rng(7)
+    x, w = whole_numbers(rng, (3, 96)), whole_numbers(rng, (96, 64)).astype(np.float16)
+    nodes = [node("Cast", "w", "wide", to=1), node("MatMul", "x wide")]
+    (y,), (row,) = run_generated(make_model(nodes, {"x": x}, weights={"w": w}), x=x)
+    assert_same(y, x @ w.astype(np.float32))
+    assert row.weight_bytes < 1.5 * w.nbytes

@@ -11,6 +11,7 @@ import dataclasses
 
 import numpy as np
 
+from ortlite.framework.element_types import HALF_FLOATS
 from ortlite.framework.status import Error
 from ortlite.graph.facts import Facts
 from ortlite.graph.inference import infer_node
@@ -40,8 +41,9 @@ _DOMAINS = ("", "com.microsoft")
 
 
 def compute_in_float32(graph: Graph) -> None:
-    read = {name for node in graph.nodes for name in node.inputs + node.outputs}
-    if not any(is_half(name, graph) for name in read):
+    dtypes = {each.dtype for each in graph.types.values()}
+    dtypes.update(constant.dtype for constant in graph.constants.values())
+    if dtypes.isdisjoint(HALF_FLOATS):
         return
     clean_up(graph)  # so that a weight is transposed or masked while it is narrow
     able = {node for node in graph.nodes if _takes_float32(node, graph)}
