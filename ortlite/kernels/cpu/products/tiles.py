@@ -8,12 +8,11 @@ Lanes are computed in whole vectors, so slices and sums are scratch memory, neve
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ortlite.codegen.builder import Code, Variable
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import LINE, PANEL
 
@@ -106,11 +105,15 @@ class DenseRows(NamedTuple):
 
     start: Pointer[Float]
     row_stride: Int
-    depth_stride: Int | None = None  # None: packed, with no gap within or between the rows
-    source: Pointer[Float] | None = None  # if they are a copy of packed weights
+    depth_stride: Int | None = None  # None: a row's weights are adjacent
+    # Work toward later rows, given the first of some features and their count, as those are met.
+    meanwhile: Callable[[Int, int], None] = lambda first, count: None
 
 
-def multiply_dense(code: Code, task: TileTask, rows_from: Callable[[Int], DenseRows]) -> None:
+RowsFrom: TypeAlias = Callable[[Int], DenseRows]
+
+
+def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
     """The body of a dense tile. `rows_from` is given the first of each few of the task's rows."""
     lookahead, together, widest = Lookahead(code), code.target.dense_rows, code.target.dense_vectors
     with code.loop(0, task.rows, together) as first:
@@ -120,14 +123,10 @@ def multiply_dense(code: Code, task: TileTask, rows_from: Callable[[Int], DenseR
         # Rows past the last repeat it, and go to the spare rows of the sums.
         rows = [weights.start + last.at_most(n) * weights.row_stride for n in range(together)]
         rows = [row.in_register() for row in rows]
-        stream = rows[0] if weights.source is None else weights.source
-        later_rows = stream + weights.row_stride * (2 * together)
         with code.loop(0, task.lanes, widest * code.lanes) as lane:
             for vectors in widths(code, task.lanes - lane, widest):
                 registers = Registers(code, together, vectors)
-                for feature, offset in _steps(
-                    code, task.features, weights.depth_stride, later_rows
-                ):
+                for feature, offset in _steps(code, task.features, weights):
                     features = registers.load(task.slice + lane + feature * PANEL)
                     for n, row in enumerate(rows):
                         registers.add(n, row[offset], features)
@@ -143,23 +142,19 @@ def strided_tile(code: Code) -> None:
     multiply_dense(code, task, lambda first: DenseRows(weights + first * strides[0], *strides))
 
 
-def _steps(
-    code: Code, depth: Int, stride: Int | None, later_rows: Pointer[Float]
-) -> Iterator[tuple[Int, Int]]:
-    """Each feature, and its offset in a row of weights. Packed weights have `later_rows` to fetch.
+def _steps(code: Code, depth: Int, weights: DenseRows) -> Iterator[tuple[Int, Int]]:
+    """Each feature, and its offset in a row of weights.
 
     The loop is unrolled: its counting would take a fifth of the instructions.
     """
     offset, whole = code.variable(code.constant(0)), depth & -_UNROLLED
-    together, line = code.target.dense_rows, CACHE_LINE // later_rows.dtype.itemsize
     for start, stop, unrolled in ((0, whole, _UNROLLED), (whole, depth, 1)):
         with code.loop(start, stop, unrolled) as first:
-            if stride is not None:
+            weights.meanwhile(first, unrolled)
+            if weights.depth_stride is not None:
                 for n in range(unrolled):
                     yield first + n, offset.get()
-                    offset.set((offset.get() + stride).in_register())
+                    offset.set((offset.get() + weights.depth_stride).in_register())
             else:
-                for ahead in range(0, unrolled * together, line):
-                    (later_rows + first * together + ahead).prefetch()
                 shared = first.in_register()
                 yield from ((first + n, shared + n) for n in range(unrolled))

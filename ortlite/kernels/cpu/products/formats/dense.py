@@ -23,12 +23,14 @@ from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.layout.copying import copy_stage
 from ortlite.kernels.cpu.products.format import FLOATS, Packing, Traits, streaming_cost
 from ortlite.kernels.cpu.products.non_finite import Zeros
-from ortlite.kernels.cpu.products.tiles import BLOCK, DenseRows, TileTask, multiply_dense
+from ortlite.kernels.cpu.products.tiles import BLOCK, DenseRows, RowsFrom, TileTask, multiply_dense
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.plan.views import View
 from ortlite.sparse.host import densify
 
 _DOT_ROWS = 4
+_WIDENED = 8  # at once
+_WIDENED_SPARE_ROWS = 20  # two register tiles, and a vector even if a row is one weight
 _PREFETCH_BYTES = 4096
 
 
@@ -43,7 +45,7 @@ class Dense(Packing):
 
     @classmethod
     def cost(cls, traits: Traits, *, one_token: bool) -> float:
-        cycles = 1 / current_target().lanes
+        cycles = 0.5 / current_target().lanes
         return streaming_cost(traits.dtype.itemsize, cycles) if one_token else 1.0
 
     @classmethod
@@ -54,26 +56,20 @@ class Dense(Packing):
         array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
         array = np.require(array.T if transposed else array, requirements="A")
         rows, depth, dtype, *_ = self.traits
-        memory = self.allocate((self.block_count * rows + _DOT_ROWS - 1, self.block), dtype)
+        spare = _DOT_ROWS - 1 if dtype == np.float32 else _WIDENED_SPARE_ROWS  # Tiles read on.
+        memory = self.allocate((self.block_count * rows + spare, self.block), dtype)
         self.arrays, self.numbers = {"values": memory}, {"all_rows": rows, "block": self.block}
-        values = self._blocks()
-        # The one-token tile reads whole blocks, and whole sets of rows.
-        memory[1 - _DOT_ROWS :] = values[-1, :, depth - (self.block_count - 1) * self.block :] = 0
+        self._blocks = memory[:-spare].reshape(self.block_count, rows, self.block)
+        memory[-spare:] = self._blocks[-1, :, (depth - 1) % self.block + 1 :] = 0
         stages = []
-        for first, block in zip(range(0, depth, self.block), values, strict=True):
+        for first, block in zip(range(0, depth, self.block), self._blocks, strict=True):
             source = array[:, first : first + self.block]
-            if dtype == np.float32:
-                stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
-            else:
-                block[:, : source.shape[1]] = source
+            stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
         current_team().run_stages(*stages)
 
     def unpack(self) -> Array:
         rows, depth, *_ = self.traits
-        return self._blocks().transpose(1, 0, 2).reshape(rows, -1)[:, :depth]
-
-    def _blocks(self) -> Array:
-        return self.arrays["values"][: 1 - _DOT_ROWS].reshape(self.block_count, -1, self.block)
+        return self._blocks.transpose(1, 0, 2).reshape(rows, -1)[:, :depth]
 
     def tile(self) -> Kernel:
         return dense_tile(self.traits.dtype)
@@ -100,21 +96,59 @@ def _rows_of(code: Code, task: TileTask, dtype: np.dtype[Any]) -> tuple[Pointer[
 
 @generated
 def dense_tile(code: Code, dtype: np.dtype[Any]) -> None:
-    task, together = TileTask(code), code.target.dense_rows
+    task = TileTask(code)
     weights, block = _rows_of(code, task, dtype)
-    if dtype == np.float32:
-        multiply_dense(code, task, lambda first: DenseRows(weights + first * block, block))
-        return
-    widened = code.local(together * BLOCK // 2 + CACHE_LINE // 8).aligned(CACHE_LINE).as_floats()
+    rows_from = _in_place if dtype == np.float32 else _widened
+    multiply_dense(code, task, rows_from(code, task, weights, block))
 
-    def widen(first: Int) -> DenseRows:
-        """Whole vectors at once: to widen each weight as it is broadcast would halve the speed."""
-        source = weights + first * block
-        for offset, mask in code.vectors((task.rows - first).at_most(together) * block):
-            (widened + offset).store((source + offset).load(code.lanes, mask))
-        return DenseRows(widened, block, source=source)
 
-    multiply_dense(code, task, widen)
+def _in_place(code: Code, task: TileTask, weights: Pointer[Float], block: Int) -> RowsFrom:
+    together = code.target.dense_rows
+
+    def rows_from(first: Int) -> DenseRows:
+        start = weights + first * block
+        later = start + block * (2 * together)
+
+        def fetch(feature: Int, count: int) -> None:
+            for line in range(0, count * together, CACHE_LINE // weights.dtype.itemsize):
+                (later + feature * together + line).prefetch()
+
+        return DenseRows(start, block, meanwhile=fetch)
+
+    return rows_from
+
+
+def _widened(code: Code, task: TileTask, weights: Pointer[Float], block: Int) -> RowsFrom:
+    """Two buffers take turns: the next rows are widened into one while the other is multiplied.
+
+    To widen each weight as it is broadcast would halve the speed.
+    """
+    together, in_place = code.target.dense_rows, _in_place(code, task, weights, block)
+    size, words = block * together, (together * BLOCK + 2 * _WIDENED) // 2 + CACHE_LINE // 8
+    buffers = [code.local(words).aligned(CACHE_LINE).as_floats() for _ in range(2)]
+    ready, spare = map(code.variable, buffers)
+
+    def widen(source: Pointer[Float], result: Pointer[Float], start: Int | int) -> None:
+        with code.loop(start, size, _WIDENED) as at:
+            (result + at).store((source + at).load(_WIDENED))
+
+    def rows_from(first: Int) -> DenseRows:
+        narrow, current, following = in_place(first), ready.get(), spare.get()
+        source = narrow.start + size
+        ready.set(following)
+        spare.set(current)
+        widen(source, following, task.features * together)  # what a short block leaves out
+
+        def widen_some(feature: Int, count: int) -> None:
+            narrow.meanwhile(feature, count)
+            for at in range(0, count * together, _WIDENED):
+                place = feature * together + at
+                (following + place).store((source + place).load(_WIDENED))
+
+        return DenseRows(current, block, meanwhile=widen_some)
+
+    widen(weights, ready.get(), 0)
+    return rows_from
 
 
 @generated
