@@ -18,10 +18,11 @@ _STEPS = ("Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater", "
 _FIRST_OPSET = 7  # before it, broadcasting was an attribute
 _CLIP_INPUTS_OPSET = 11  # before it, the bounds were attributes
 _LARGEST = float(np.finfo(np.float32).max)
+_SOFTMAXES = ("Softmax", "LogSoftmax")
 
 OPERATORS = frozenset(
     [name for name in FUNCTIONS if name[0].isupper()]
-    + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, "Softmax", *_REDUCERS]
+    + ["Cast", "Clip", "Pow", *_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS]
 )
 
 
@@ -65,20 +66,20 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def reduces(node: Node) -> bool:
-    return node.op_type in (*_NORMALIZATIONS, "Softmax", *_REDUCERS)
+    return node.op_type in (*_NORMALIZATIONS, *_SOFTMAXES, *_REDUCERS)
 
 
 def reduced_axis(node: Node, graph: Graph) -> int | None:
     """The one axis that a reducing node works along, from the end; None if there is no such."""
     attributes, shape = node.attributes, graph.type_of(node.inputs[0]).shape
-    flattens = node.op_type in _NORMALIZATIONS or (node.op_type == "Softmax" and node.version < 13)
+    flattens = node.op_type in _NORMALIZATIONS or (node.op_type in _SOFTMAXES and node.version < 13)
     if node.op_type in _REDUCERS:
         listed = graph.constants.get(node.inputs[-1]) if node.inputs[1:] else attributes.get("axes")
         if not isinstance(listed, list | np.ndarray) or np.shape(listed) != (1,):
             return None
         axis = int(listed[0]) if attributes.get("keepdims", 1) else None
     else:
-        axis = attributes.get("axis", 1 if flattens and node.op_type == "Softmax" else -1)
+        axis = attributes.get("axis", 1 if flattens and node.op_type in _SOFTMAXES else -1)
     if axis == -1 and shape is None:  # Of any rank, it is the last.
         return -1
     if axis is None or shape is None or not -len(shape) <= axis < len(shape):
@@ -194,6 +195,8 @@ class _Writer:
             case "Softmax":
                 weight = self.add("Exp", self.add("Sub", x, self.add("peak", x)))
                 return self.scaled_down(weight, self.add("ReduceSum", weight))
+            case "LogSoftmax":
+                return self._log_softmax(x)
             case "LayerNormalization" | "RMSNormalization":
                 return self._normalization(node, x, *others)
             case "ReduceL2":
@@ -201,6 +204,17 @@ class _Writer:
             case name if name in REDUCTIONS:
                 return self.add(name, x)
         return self.add(node.op_type, x, *others, **node.attributes)
+
+    def _log_softmax(self, x: int) -> int:
+        """The peak's own 1 stays out of the sum, so that a tiny result is not rounded to 0."""
+        shifted, one = self.add("Sub", x, self.add("peak", x)), self.literal(1.0)
+        is_peak = self.add("Equal", shifted, self.literal(0.0))
+        lower = self.add("Exp", self.add("Where", is_peak, self.literal(-np.inf), shifted))
+        ties = self.add("Sub", self.add("ReduceSum", self.add("to_float", is_peak, one)), one)
+        rest = self.add("Add", self.add("ReduceSum", lower), ties)
+        total = self.add("Add", rest, one)
+        rounded_off = self.add("Div", self.add("Sub", rest, self.add("Sub", total, one)), total)
+        return self.add("Sub", shifted, self.add("Add", self.add("Log", total), rounded_off))
 
     def _clip(self, node: Node, x: int) -> int:
         if node.version < _CLIP_INPUTS_OPSET:

@@ -96,7 +96,7 @@ def test_a_literal_can_raise_the_rank():
 
 @pytest.mark.parametrize(
     "op_type",
-    ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "Softmax"],
+    ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "Softmax", "LogSoftmax"],
 )
 def test_reductions_along_every_axis(target, op_type):
     rng = np.random.default_rng(2)

@@ -128,3 +128,14 @@ def test_long_windows(window):
         attributes["pads"] = [0, 1499, 0, 1500]
         expected = np.full((1, 2, 5, 3004), 0.1)
     close(run([node("AveragePool", "x", **attributes)], x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_log_softmax_keeps_tiny_results_and_counts_ties(axis):
+    x = np.random.default_rng(0).standard_normal((6, 3001), np.float32)
+    x[1, 7], x[2, :3], x[3, 5:], x[4, 9], x[5] = 30, 9, -np.inf, np.nan, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = special.log_softmax(x.astype(float), 1)
+    expected[1, 7] = -np.exp(np.delete(x[1], 7) - 30.0, dtype=float).sum()
+    y = run([node("LogSoftmax", "x", axis=axis)], x if axis else x.T.copy())
+    close(y if axis else y.T, expected, rtol=2e-6)

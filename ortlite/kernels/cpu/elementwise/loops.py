@@ -40,7 +40,6 @@ class Form(NamedTuple):
     inner: Inner
     collapsed: bool  # The result has length 1 along the inner axis.
     padded: bool  # Its rows have room for whole vectors. A masked store is slow with AVX2.
-    fetches_ahead: bool  # Stores miss the cache one at a time; prefetches overlap.
 
 
 class _Position(NamedTuple):
@@ -251,7 +250,8 @@ class _Loops:
     def _store(self, value: Float, here: _Position) -> None:
         start, lanes = self._at(here), self.code.lanes
         for at, mask in self._vectors(here):
-            if self.form.fetches_ahead and at % LINE == 0:
+            # Stores miss the cache one at a time; prefetches overlap.
+            if not self.level[self.root] and at % LINE == 0:
                 (start + self.lead + at).prefetch()
             vector = value.shuffle(value, range(at, at + lanes))
             (start + at).store(vector, None if self.form.padded else mask)
@@ -269,4 +269,4 @@ def _is_magnitude(term: Term) -> bool:
     """Whether it is never negative, as what a Softmax, a variance or a norm adds up."""
     if term.name in ("Mul", "product"):
         return term.arguments[0] == term.arguments[1]
-    return term.name in ("Exp", "Abs") or term.attributes == (("exponent", 2.0),)
+    return term.name in ("Exp", "Abs", "to_float") or term.attributes == (("exponent", 2.0),)

@@ -24,8 +24,6 @@ from ortlite.plan.views import (
     merge_axes,
 )
 
-_SHORT_ROW = 3 * PANEL  # Results with rows up to this long tend to be in the cache already.
-
 
 class Elementwise(Operation):
     """The result keeps the layout of the largest operand."""
@@ -38,6 +36,9 @@ class Elementwise(Operation):
         expression = self.expression
         form = expression.terms, expression.rank, expression.axis, expression.bounds
         return Pattern(form, [self._literals])
+
+    def literals(self, binder: Binder) -> Linear:
+        return Linear(0, slot=binder.slot_at(self._literals))
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == self.expression.axis:
@@ -112,10 +113,8 @@ class Elementwise(Operation):
         variations = [
             Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands
         ]
-        is_large = self.expression.axis is None and tiling.lane_count > _SHORT_ROW
-        form = Form(tuple(variations), inner, collapsed, padded, fetches_ahead=is_large)
-        literals = Linear(0, slot=binder.slot_at(self._literals))
-        arguments = [tiling.rows, tiling.lanes, literals, result.address, result.row_stride]
+        form = Form(tuple(variations), inner, collapsed, padded)
+        arguments = [tiling.rows, tiling.lanes, self.literals(binder), *result[:2]]
         for tile in operands:
             arguments += (tile.address, tile.row_stride)
         return Call(elementwise_kernel(self.expression.terms, form), arguments)
