@@ -115,23 +115,37 @@ RowsFrom: TypeAlias = Callable[[Int], DenseRows]
 
 def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
     """The body of a dense tile. `rows_from` is given the first of each few of the task's rows."""
-    lookahead, together, widest = Lookahead(code), code.target.dense_rows, code.target.dense_vectors
-    with code.loop(0, task.rows, together) as first:
+    lookahead, together = Lookahead(code), code.target.dense_rows
+    # The last rows go in pairs, if that is quicker: narrow pairs wait for their own sums.
+    left = task.rows % together
+    unpaired = task.rows - left.where(left <= code.target.dense_vectors, 0)
+    with code.loop(0, unpaired, together) as first:
         with code.loop(0, together // 2):
             lookahead.fetch_row()
-        weights, last = rows_from(first), task.rows - first - 1
-        # Rows past the last repeat it, and go to the spare rows of the sums.
-        rows = [weights.start + last.at_most(n) * weights.row_stride for n in range(together)]
-        rows = [row.in_register() for row in rows]
-        with code.loop(0, task.lanes, widest * code.lanes) as lane:
-            for vectors in widths(code, task.lanes - lane, widest):
-                registers = Registers(code, together, vectors)
-                for feature, offset in _steps(code, task.features, weights):
-                    features = registers.load(task.slice + lane + feature * PANEL)
-                    for n, row in enumerate(rows):
-                        registers.add(n, row[offset], features)
-                sums = task.sums + first * PANEL + lane
-                registers.store([sums + n * PANEL for n in range(together)], task.block_number)
+        _multiply_rows(code, task, rows_from(first), first, together, _UNROLLED)
+    with code.when(unpaired < task.rows):
+        start, row_stride, depth_stride, _ = rows_from(unpaired)
+        with code.loop(unpaired, task.rows, 2) as first:
+            pair = DenseRows(start + (first - unpaired) * row_stride, row_stride, depth_stride)
+            _multiply_rows(code, task, pair, first, 2, 1)
+
+
+def _multiply_rows(
+    code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, unrolled: int
+) -> None:
+    widest, last = code.target.dense_vectors, task.rows - first - 1
+    # Rows past the last repeat it, and go to the spare rows of the sums.
+    rows = [weights.start + last.at_most(n) * weights.row_stride for n in range(count)]
+    rows = [row.in_register() for row in rows]
+    with code.loop(0, task.lanes, widest * code.lanes) as lane:
+        for vectors in widths(code, task.lanes - lane, widest):
+            registers = Registers(code, count, vectors)
+            for feature, offset in _steps(code, task.features, weights, unrolled):
+                features = registers.load(task.slice + lane + feature * PANEL)
+                for n, row in enumerate(rows):
+                    registers.add(n, row[offset], features)
+            sums = task.sums + first * PANEL + lane
+            registers.store([sums + n * PANEL for n in range(count)], task.block_number)
 
 
 @generated
@@ -142,13 +156,14 @@ def strided_tile(code: Code) -> None:
     multiply_dense(code, task, lambda first: DenseRows(weights + first * strides[0], *strides))
 
 
-def _steps(code: Code, depth: Int, weights: DenseRows) -> Iterator[tuple[Int, Int]]:
+def _steps(code: Code, depth: Int, weights: DenseRows, most: int) -> Iterator[tuple[Int, Int]]:
     """Each feature, and its offset in a row of weights.
 
-    The loop is unrolled: its counting would take a fifth of the instructions.
+    The loop takes the `most` at a time: its counting would take a fifth of the instructions.
     """
-    offset, whole = code.variable(code.constant(0)), depth & -_UNROLLED
-    for start, stop, unrolled in ((0, whole, _UNROLLED), (whole, depth, 1)):
+    offset, whole = code.variable(code.constant(0)), depth & -most
+    loops = [(code.constant(0), whole, most), (whole, depth, 1)]
+    for start, stop, unrolled in loops if most > 1 else loops[:1]:
         with code.loop(start, stop, unrolled) as first:
             weights.meanwhile(first, unrolled)
             if weights.depth_stride is not None:
