@@ -41,7 +41,7 @@ def minilm_queries() -> Figure:
 
 CASES = {
     **{
-        f"bert-90%-1x128-1thread-{variant}": partial(bert_speed, 0.9, 1, 4.3, variant=variant)
+        f"bert-90%-1x128-1thread-{variant}": partial(bert_speed, 0.9, 1, 5.5, variant=variant)
         for variant in BERT_EXPORTS
     },
     "bert-90%-1x128-2threads": partial(bert_speed, 0.9, 2, 4.0),
@@ -55,7 +55,7 @@ CASES = {
     "minilm-90%-1x128-1thread": partial(minilm_speed, 0.9, 1, 3.5),
     "minilm-90%-1x4..64-1thread": minilm_queries,
     "minilm-90%-64x16-1thread": partial(minilm_speed, 0.9, 1, None, (64, 16)),
-    "minilm-90%-1x512-1thread": partial(minilm_speed, 0.9, 1, None, (1, 512)),
+    "minilm-90%-1x512-1thread": partial(minilm_speed, 0.9, 1, 3.8, (1, 512)),
     "minilm-unpruned-1x4-1thread": partial(minilm_speed, 0.0, 1, None, (1, 4)),
     "minilm-50%-1x128-1thread": partial(minilm_speed, 0.5, 1, 1.2),
     "minilm-50%-1x128-2threads": partial(minilm_speed, 0.5, 2, 1.2),

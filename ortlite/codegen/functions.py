@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 from ortlite.codegen.values import Float
 
+EXP_IS_ZERO = -87.5  # and below
+
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -24,14 +26,25 @@ _TANH_BOTTOM = (1.0, 0.467143426, 0.0258769883, 0.000328563734, 7.77657153e-07)
 
 def exp(x: Float) -> Float:
     """Results under 1.7e-38 are 0: subnormal numbers would slow a masked Softmax many times."""
-    x = x.at_least(-87.5).at_most(89.0)
+    x = x.at_least(EXP_IS_ZERO).at_most(89.0)
+    n, half_power = _power_of_two(x)
+    return _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, [2 * c for c in _EXP]) * half_power
+
+
+def exp_of_negative(x: Float) -> Float:
+    """Quicker, for x up to 0. Its error is at most what one more rounding of x would make."""
+    x = x.at_least(EXP_IS_ZERO)
+    n, half_power = _power_of_two(x)
+    return _polynomial(x - n * math.log(2), [2 * c for c in _EXP]) * half_power
+
+
+def _power_of_two(x: Float) -> tuple[Float, Float]:
+    """The n for which 2**n is nearest to exp(x), and 2**(n - 1), which is finite even for 128."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits. With 126 added as
-    # well, those are the exponent of 2**(n - 1), which is finite even where 2**n is not.
+    # well, those are the exponent of 2**(n - 1).
     offset = 1.5 * 2**23 + 126
     shifted = x * math.log2(math.e) + offset
-    n = shifted - offset
-    rest = x - n * _LN2_HIGH - n * _LN2_LOW
-    return _polynomial(rest, [2 * c for c in _EXP]) * (shifted.as_bits() << 23).as_float()
+    return shifted - offset, (shifted.as_bits() << 23).as_float()
 
 
 def log(x: Float) -> Float:

@@ -7,8 +7,9 @@ lane-wise, and keys and values are the broadcast side of the dense tile, read wh
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
-from ortlite.codegen.script import Stage
+from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.layout.copying import copy_call
@@ -24,9 +25,30 @@ from ortlite.kernels.cpu.products.multiply import (
     scratch_bytes,
     strided_factor,
 )
+from ortlite.kernels.cpu.products.softmax_attention import (
+    OWN_ROWS,
+    SoftmaxKind,
+    adjust_scores,
+    softmax_attention,
+    softmax_kind,
+)
 from ortlite.kernels.cpu.products.tiles import SPARE_ROWS
-from ortlite.kernels.cpu.tiling import Tiling, scratch_tile
+from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, scratch_tile
+from ortlite.plan.expression import Term
 from ortlite.plan.views import UnbindableError, View
+
+_Work: TypeAlias = tuple[list[Call], Tile, int]  # with where they leave the result; scratch bytes
+
+
+class _Operands(NamedTuple):
+    """Of one task. The rows of `queries` and `values` are features."""
+
+    queries: Tile
+    keys: Tile
+    values: Tile
+    masks: Sequence[View]
+    depth: int
+    width: int
 
 
 class Attention(Operation):
@@ -66,25 +88,73 @@ class Attention(Operation):
         masks = [mask.broadcast_to(shape).matrix_transpose() for mask in masks]
 
         tiling = Tiling((*batch, key_count, query_count), key_count, panel_lanes(query_count))
-        query_tile, result_tile = (tiling.tile(v.matrix_transpose()) for v in (queries, result))
+        query_tile = tiling.tile(queries.matrix_transpose())
         key_tile, value_tile = (
             tiling.tile(view.matrix_transpose(), all_lanes=True) for view in (keys, values)
         )
-        lanes, weighted = tiling.lanes, scratch_tile(SLICE_ROWS + key_count + SPARE_ROWS)
-        scores_in_place = Filler(None, [SUMS.address])
+        operands = _Operands(query_tile, key_tile, value_tile, masks, depth, width)
+        kind = softmax_kind(self._normalization.expression.terms)
+        if kind is None:
+            calls, sums, nbytes = self._all_keys_at_once(binder, tiling, operands)
+        else:
+            calls, sums, nbytes = self._block_by_block(binder, tiling, operands, kind)
+        written = tiling.tile(result.matrix_transpose())
+        calls.append(
+            copy_call(sums, written, width, tiling.lanes, binder.is_padded(written, tiling))
+        )
+        binder.stages.append(Stage(tiling.grid, calls, nbytes))
+        return result
+
+    def _all_keys_at_once(self, binder: Binder, tiling: Tiling, operands: _Operands) -> _Work:
+        queries, keys, values, masks, depth, width = operands
+        key_count, lanes = tiling.height, tiling.lanes
+        sums, in_place = scratch_tile(SLICE_ROWS + key_count + SPARE_ROWS), [SUMS.address]
         calls = [
             multiply_call(
-                strided_factor(key_tile, depth), copying_filler(query_tile), SUMS, key_count, lanes
+                strided_factor(keys, depth), copying_filler(queries), SUMS, key_count, lanes
             ),
             *Epilogue(self._scores.epilogue, masks).calls(binder, tiling, SUMS, SUMS),
             self._normalization.call(binder, SUMS, [SUMS], tiling, "rows", padded=True),
             multiply_call(
-                strided_factor(value_tile, key_count), scores_in_place, weighted, width, lanes
+                strided_factor(values, key_count), Filler(None, in_place), sums, width, lanes
             ),
-            copy_call(weighted, result_tile, width, lanes, binder.is_padded(result_tile, tiling)),
         ]
-        binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(key_count, width)))
-        return result
+        return calls, sums, scratch_bytes(key_count, width)
+
+    def _block_by_block(
+        self, binder: Binder, tiling: Tiling, operands: _Operands, kind: SoftmaxKind
+    ) -> _Work:
+        queries, keys, values, masks, depth, width = operands
+        own, copied, sums = (scratch_tile(row) for row in (0, OWN_ROWS, OWN_ROWS + depth))
+        epilogue = self._scores.epilogue
+        mask_tiles = [tiling.tile(binder.along(mask, -1)) for mask in masks]
+        arguments: dict[str, Argument] = {
+            "own": own.address,
+            "queries": copied.address,
+            "sums": sums.address,
+            "lanes": tiling.lanes,
+            "key_count": tiling.height,
+            "keys": keys.address,
+            "keys_width": depth,
+            "keys_key_stride": keys.row_stride,
+            "keys_stride": keys.lane_stride,
+            "values": values.address,
+            "values_width": width,
+            "values_key_stride": values.lane_stride,
+            "values_stride": values.row_stride,
+            "literals": epilogue.literals(binder) if epilogue else 0,
+            "guard": self._normalization.literals(binder),
+        }
+        for n, tile in enumerate(mask_tiles):
+            arguments[f"mask_{n}"], arguments[f"mask_{n}_stride"] = tile[:2]
+        terms = epilogue.expression.terms if epilogue else (Term("operand"),)
+        adjust = adjust_scores(terms, tuple([tile.lane_stride != 0 for tile in mask_tiles]))
+        kernel, filler = softmax_attention(adjust, kind), copying_filler(queries)
+        assert filler.kernel is not None
+        # Its report on inf and NaN is of no use here, and is overwritten.
+        filling = [0, depth, copied.address, tiling.lanes, own.address, *filler.arguments]
+        calls = [Call(filler.kernel, filling), Call(kernel, kernel.arranged(arguments))]
+        return calls, sums, ITEM * PANEL * (OWN_ROWS + depth + width + SPARE_ROWS)
 
     def _fits(self, queries: View, keys: View, masks: Sequence[View], values: View) -> bool:
         """Whether no step broadcasts or reduces the scores to another shape."""

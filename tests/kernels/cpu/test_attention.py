@@ -1,0 +1,103 @@
+"""The attention kernel against float64, where keys come in several blocks."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import ortlite
+from tests.support.models import assert_same, make_model, node
+from tests.support.twins import any_shape, kernels
+
+pytestmark = pytest.mark.usefixtures("guard_pages", "target")
+
+LOWEST = np.finfo(np.float32).min
+SOFTMAX = [node("Softmax", "scores", "p")]
+GUARDED = [
+    node("Softmax", "scores", "maybe"),
+    node("IsNaN", "maybe", "lost"),
+    node("Where", "lost guard maybe", "p"),
+]
+
+
+def operands(queries=21, keys=205, depth=5, width=8):
+    rng = np.random.default_rng(keys)
+    shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, width)}
+    feeds = {name: rng.standard_normal((2, *shape), np.float32) for name, shape in shapes.items()}
+    return feeds | {"mask": np.zeros((2, queries, keys), np.float32)}
+
+
+def check(feeds, middle=SOFTMAX, weights_of=lambda p: p, guard=0.0, flipped=False):
+    q, k, v, mask = (feeds[name].astype(float) for name in ("q", "k", "v", "mask"))
+    with np.errstate(invalid="ignore"):
+        weights = weights_of(special.softmax(q @ k + mask, -1).astype(np.float32))
+        expected = (weights[..., None] * v[:, None]).sum(2).astype(np.float32)
+    nodes = [
+        node("Transpose", "v", "values", perm=[0, 2, 1] if flipped else [0, 1, 2]),
+        node("MatMul", "q k", "raw"),
+        node("Add", "raw mask", "scores"),
+        *middle,
+        node("MatMul", "p values"),
+    ]
+    if flipped:
+        feeds = feeds | {"v": feeds["v"].transpose(0, 2, 1).copy()}
+    model = make_model(nodes, any_shape(feeds), ["y"], {"guard": np.float32(guard)})
+    session = ortlite.InferenceSession(model)
+    assert_same(session.run(None, feeds), [expected], rtol=2e-5, atol=2e-5)
+    assert kernels(session.explain()) == ["Attention"]
+
+
+@pytest.mark.parametrize("keys", [1, 2, 95, 96, 97, 194, 5000])
+def test_counts_of_keys_around_a_block(keys):
+    check(operands(keys=keys))
+
+
+@pytest.mark.parametrize(("queries", "depth", "width"), [(1, 1, 1), (67, 99, 3), (49, 7, 100)])
+def test_other_sizes(queries, depth, width):
+    check(operands(queries, 110, depth, width))
+
+
+@pytest.mark.parametrize("slope", [-0.9, -0.02, 0.02, 0.9])
+def test_scores_that_rise_or_fall_from_block_to_block(slope):
+    feeds = operands()
+    feeds["mask"] += slope * np.arange(205)
+    check(feeds)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST, -1e4])
+def test_padding_on_either_side_and_a_causal_mask(hidden):
+    feeds = operands(queries=205)
+    feeds["mask"][0, :, :100] = feeds["mask"][0, :, 150:] = hidden
+    feeds["mask"][1][np.triu_indices(205, 1)] = hidden
+    check(feeds)
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize("name", ["k", "v"])
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_hidden_key_that_is_not_finite_still_counts(name, value, flipped):
+    feeds = operands()
+    feeds["mask"][:, :, 90:] = -np.inf
+    by_key = feeds["k"].transpose(0, 2, 1) if name == "k" else feeds["v"]
+    by_key[0, 204, -1] = by_key[1, 93, 0] = value
+    check(feeds, flipped=flipped)
+
+
+def undefined_rows():
+    feeds = operands()
+    feeds["mask"][0, 3], feeds["mask"][0, 20, 7], feeds["mask"][1, 9, 200] = -np.inf, np.inf, np.nan
+    return feeds
+
+
+def test_a_query_whose_softmax_is_undefined():
+    check(undefined_rows())
+
+
+@pytest.mark.parametrize("guard", [0.0, 0.25])
+def test_a_literal_in_the_place_of_nan(guard):
+    feeds = undefined_rows()
+    feeds["v"][0, 11, 2] = np.inf
+    check(feeds, GUARDED, lambda p: np.where(np.isnan(p), guard, p), guard)
+
+
+def test_more_than_a_softmax_between_the_products():
+    check(operands(), [node("Softmax", "scores", "soft"), node("Tanh", "soft", "p")], np.tanh)
