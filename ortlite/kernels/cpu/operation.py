@@ -58,6 +58,10 @@ class Operation(ABC):
         """Lets a model's later layers reuse the first one's stages. None: bind each afresh."""
         return None
 
+    def weight_pattern(self, inputs: Sequence[View]) -> Pattern:
+        """The rest of the pattern: the packings that these inputs would meet."""
+        return Pattern(None)
+
     def weights(self) -> dict[str, PackedWeight]:
         """The packed weights, by their names in the model."""
         return {}

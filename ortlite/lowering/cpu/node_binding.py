@@ -89,6 +89,8 @@ class NodeBinder:
         count, pattern = len(self.data_inputs[node]), self._patterns.get(node)
         if pattern is None:
             return self._bind_afresh(node, binder, operands)
+        if isinstance(node, KernelNode):
+            pattern = pattern.including(node.operation.weight_pattern(operands))
         form = (pattern.form, *map(_identity, operands[count:]))
         bind = functools.partial(self._bind_afresh, node, binder, operands)
         return repeats.bind(form, operands[:count], pattern.addresses, bind)

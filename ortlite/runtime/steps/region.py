@@ -77,7 +77,7 @@ class Region(Step):
 
     def explain(self) -> list[ExplainRow]:
         if (latest := self._latest_twin) is None:
-            return list(self._rows)
+            return self._generated_rows()  # A run may have packed a weight again.
         twin, reason = latest
         if twin.lacks_weights:
             return [dataclasses.replace(self._rows[0], kind="numpy", reason=Obstacle.EMPTY.value)]

@@ -219,3 +219,14 @@ def test_alike_layers_that_meet_one_token_and_many(target, threads, counts, dens
     model = make_model(nodes, any_shape(feeds[0]), ["y0", "y1", "y2"], weights)
     with mock.patch.multiple(packing, _LEAST_GAIN=0, _LEAST_CYCLES=0):
         check_twin(model, *feeds, threads=threads)
+
+
+def test_explain_counts_the_packings_that_exist():
+    rng = np.random.default_rng(8)
+    one, many = ({"x": whole_numbers(rng, (count, 300))} for count in (1, 9))
+    weights = {"w": whole_numbers(rng, (300, 512), 0.5)}
+    model = make_model([node("MatMul", "x w")], any_shape(one), weights=weights)
+    with mock.patch.object(packing, "cheapest_formats", return_value=(RowGroups, BitMask)):
+        rows = [check_twin(model, *feeds)[0] for feeds in ([one], [many], [many, one])]
+    assert rows[0].weight_bytes < rows[1].weight_bytes
+    assert rows[0].weight_bytes + rows[1].weight_bytes == rows[2].weight_bytes

@@ -41,13 +41,13 @@ class WeightProduct(Product):
         self._name, self._weight, self._on_left, self._gemm = name, weight, on_left, gemm
         self.reason = weight.reason
 
-    def pattern(self) -> Pattern | None:
-        if not self._weight.has_one_format:  # Its addresses are not known until the tokens are.
-            return None
-        packing = self._weight.packing()
-        addresses = [address_of(array) for array in packing.arrays.values()]
-        own = Pattern((packing.form(), self._on_left, self._gemm), addresses)
-        return self._with_epilogue(own)
+    def pattern(self) -> Pattern:
+        shape = self._weight.rows, self._weight.depth
+        return self._with_epilogue(Pattern((shape, self._on_left, self._gemm)))
+
+    def weight_pattern(self, inputs: Sequence[View]) -> Pattern:
+        packing = self._weight.packing(one_token=inputs[0].size == self._weight.depth)
+        return Pattern(packing.form(), [address_of(array) for array in packing.arrays.values()])
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis == self._feature_axis(ranks[0]):
