@@ -19,7 +19,7 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
 from ortlite.kernels.cpu.products.non_finite import Witness
-from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, strided_tile
+from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, call_strided_tile
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
@@ -76,13 +76,6 @@ class _Task:
     def any_query(self, condition: Mask, lane: Int) -> Mask:
         return (condition & self.code.first_lanes(self.lanes - lane)).bits() > 0
 
-    def multiply(self, **arguments: Int | Pointer[Float] | int) -> None:
-        """The dense tile, with nothing to fetch ahead."""
-        tile = strided_tile()
-        self.code.call_by_name(
-            tile, dict.fromkeys(tile.parameters, 0) | arguments | {"lanes": self.lanes}
-        )
-
     def scale_sums(self, lane: Int, factor: Float) -> None:
         with self.code.loop(0, self.values.width) as row:
             sums = self.sums + row * PANEL + lane
@@ -103,7 +96,9 @@ def softmax_attention(code: Code, adjust: Kernel, kind: SoftmaxKind) -> None:
     with code.loop(0, key_count, BLOCK) as first:
         count = (key_count - first).at_most(BLOCK)
         with code.loop(0, keys.width, BLOCK) as feature:
-            task.multiply(
+            call_strided_tile(
+                code,
+                lanes=task.lanes,
                 block_number=feature,
                 features=(keys.width - feature).at_most(BLOCK),
                 slice=task.queries + feature * PANEL,
@@ -120,7 +115,9 @@ def softmax_attention(code: Code, adjust: Kernel, kind: SoftmaxKind) -> None:
         count = _keys_that_count(task, first, count)
         with code.when(count > 0):
             _exponentiate(task, count)
-            task.multiply(
+            call_strided_tile(
+                code,
+                lanes=task.lanes,
                 block_number=1,
                 features=count,
                 slice=task.scores,

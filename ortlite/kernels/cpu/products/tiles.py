@@ -156,6 +156,12 @@ def strided_tile(code: Code) -> None:
     multiply_dense(code, task, lambda first: DenseRows(weights + first * strides[0], *strides))
 
 
+def call_strided_tile(code: Code, **arguments: Int | Pointer[Float] | int) -> None:
+    """Arguments that are left out are 0, so by default it fetches nothing ahead."""
+    tile = strided_tile()
+    code.call_by_name(tile, dict.fromkeys(tile.parameters, 0) | arguments)
+
+
 def _steps(code: Code, depth: Int, weights: DenseRows, most: int) -> Iterator[tuple[Int, Int]]:
     """Each feature, and its offset in a row of weights.
 
