@@ -26,7 +26,7 @@ CASES = {
     "resnet50-90": _case(models.resnet, 0.9, at_least=2.5),
     "resnet50-90-two-threads": _case(models.resnet, 0.9, at_least=2.5, threads=2),
     "resnet50-70": _case(models.resnet, 0.7, at_least=1.3),
-    "resnet50-unpruned": _case(models.resnet, 0, at_least=0.8),
+    "resnet50-unpruned": _case(models.resnet, 0, at_least=1.0),
     "mobilenet-90": _case(models.mobilenet, 0.9, at_least=1.5),
     "mobilenet-unpruned": _case(models.mobilenet, 0),
     "yolo-90": _case(models.yolo, 0.9, at_least=1.5),

@@ -31,6 +31,7 @@ from ortlite.kernels.cpu.spatial.patches import multiply_patches, pack_groups
 from ortlite.kernels.cpu.spatial.planes import MAX_RANK, MAX_TAPS, Reach
 from ortlite.kernels.cpu.spatial.stencils import add_stencil
 from ortlite.kernels.cpu.spatial.taps import planes_for
+from ortlite.kernels.cpu.spatial.winograd import add_winograd, suits_winograd
 from ortlite.kernels.cpu.tiling import Tiling
 from ortlite.kernels.sparse.weights import is_finite
 from ortlite.kernels.windows import Axis
@@ -152,6 +153,8 @@ def _add_convolution(
 ) -> None:
     if isinstance(weight, View) and _is_depthwise(counts):
         add_stencil(binder, "weighted", counts.axes, x, epilogue, result, weight)
+    elif isinstance(weight, PackedWeight) and suits_winograd(counts, weight):
+        add_winograd(binder, counts, weight, x, epilogue, result)
     else:
         planes = planes_for(map(Reach.of, counts.axes))
         multiply_patches(binder, weight, counts.groups, planes, x, epilogue, result)

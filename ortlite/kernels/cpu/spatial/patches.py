@@ -56,7 +56,7 @@ def multiply_patches(
         return binder.reshape(view, (batch, groups, channels // groups, positions))
 
     if planes.split is not None:
-        x = _split(binder, planes.split, x)
+        x = split_planes(binder, planes.split, x)
     result = grouped(result)
     if isinstance(weight, View):
         tiling = product_tiling(result.shape, None, binder.threads)
@@ -73,7 +73,7 @@ def multiply_patches(
     add_product(binder, tiling, factor, filler, epilogue, result)
 
 
-def _split(binder: Binder, split: Split, x: View) -> View:
+def split_planes(binder: Binder, split: Split, x: View) -> View:
     result = binder.allocate((*x.shape[:2], split.size), lane_axes=1)
     tiling = Tiling(result.shape, larger(_SPLIT_ELEMENTS // split.size, 1), split.size)
     call = split_call(binder, split, tiling.tile(x), tiling.tile(result), tiling.rows)
