@@ -40,10 +40,10 @@ def place_buffers(
     offsets: dict[int, int] = {}
     ends: dict[int, int] = {}
     for slot, below in _stacking(own, sizes).items():
-        offsets[slot] = functools.reduce(larger, [ends[other] for other in below], 0)
+        offsets[slot] = _largest(ends[other] for other in below)
         ends[slot] = offsets[slot] + sizes[slot]
     offsets |= {slot: offsets[host] for slot, host in hosts.items()}
-    return offsets, functools.reduce(larger, _distinct(ends.values()), 0)
+    return offsets, _largest(ends.values())
 
 
 def _stacking(
@@ -68,8 +68,13 @@ def _stacking(
             upper, lower = (slot, other) if start < offset else (other, slot)
             below[upper].append(lower)
         live.append((offset, offset + size, slot))
-    return {slot: below[slot] for slot in sorted(offsets, key=offsets.__getitem__)}
+    direct = {}
+    for slot in sorted(offsets, key=offsets.__getitem__):
+        implied = set().union(*[below[other] for other in below[slot]])
+        direct[slot] = [other for other in below[slot] if other not in implied]
+    return direct
 
 
-def _distinct(sizes: Iterable[int]) -> list[int]:
-    return list({signature([size]): size for size in sizes}.values())
+def _largest(sizes: Iterable[int]) -> int:
+    """Layers repeat, so few of many are distinct."""
+    return functools.reduce(larger, {signature([size]): size for size in sizes}.values(), 0)
