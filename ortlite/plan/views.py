@@ -15,6 +15,7 @@ from ortlite.framework.arrays import Array, Shape
 from ortlite.plan.sizes import signature
 
 FLOAT32 = np.dtype(np.float32)
+EMPTY = "generated kernels take no empty operand"
 
 
 class UnbindableError(Exception):
@@ -32,6 +33,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: np.dtype[Any] = FLOAT32  # as it is stored
+    repeats: int = 1  # Axis 1 takes a stride only every so many positions. For attention alone.
 
     @classmethod
     def of(cls, array: Array, slot: int, offset: int = 0) -> View:
@@ -53,7 +55,7 @@ class View(NamedTuple):
 
     def layout(self) -> Hashable:
         """A key for all but the slot."""
-        return signature((self.offset, *self.shape, *self.strides)), self.dtype
+        return signature((self.offset, self.repeats, *self.shape, *self.strides)), self.dtype
 
     def is_contiguous(self) -> bool:
         expected = contiguous_strides(self.shape)

@@ -69,7 +69,7 @@ def guard_pages(monkeypatch):
 
     def run(_, binding, inputs, parts=()):
         team, script = current_team(), binding.script
-        arrays = {slot: poisoned(size // 4) for slot, size in binding.constants[-1].items()}
+        arrays = {slot: poisoned(-(-size // 4)) for slot, size in binding.constants[-1].items()}
         arrays |= dict(zip(binding.input_slots, map(moved, inputs), strict=True))
         arrays |= {view.slot: poisoned(view.shape, view.dtype) for view in binding.outputs}
         arrays[FAULT] = guarded(np.zeros(1, np.int64))

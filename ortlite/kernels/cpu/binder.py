@@ -17,7 +17,14 @@ from ortlite.kernels.cpu.tiling import LINE, PANEL, Tile, Tiling
 from ortlite.plan.buffers import Buffer, place_buffers
 from ortlite.plan.pending import Pending, address, array_of, derive, measure, now
 from ortlite.plan.sizes import signature
-from ortlite.plan.views import FLOAT32, UnbindableError, View, contiguous_strides, reshaped_together
+from ortlite.plan.views import (
+    EMPTY,
+    FLOAT32,
+    UnbindableError,
+    View,
+    contiguous_strides,
+    reshaped_together,
+)
 
 
 class Binding(NamedTuple):
@@ -230,14 +237,20 @@ def layout_of(array: Array) -> list[int]:
     return [int(array.flags.c_contiguous), *array.shape, *strides]
 
 
-def checked_view(layout: Sequence[int], dtype: np.dtype[Any], wanted: npt.DTypeLike) -> View:
+def checked_view(
+    layout: Sequence[int],
+    dtype: np.dtype[Any],
+    wanted: npt.DTypeLike,
+    *,
+    may_be_empty: bool = False,
+) -> View:
     """A view with no slot yet, from a `layout_of`."""
     is_contiguous, *sizes = layout
     shape, strides = tuple(sizes[: len(sizes) // 2]), tuple(sizes[len(sizes) // 2 :])
     if dtype != wanted:
         raise UnbindableError(f"an operand is {dtype}, where the kernel takes {np.dtype(wanted)}")
-    if 0 in shape:
-        raise UnbindableError("generated kernels take no empty operand")
+    if not may_be_empty and 0 in shape:
+        raise UnbindableError(EMPTY)
     return View(ABSOLUTE, 0, shape, contiguous_strides(shape) if is_contiguous else strides, dtype)
 
 

@@ -15,6 +15,7 @@ from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.operation import KernelNode, Pattern
 from ortlite.kernels.dispatch import prepare
+from ortlite.lowering.cpu.grouped_heads import bind_grouped, reshapes_for_attention
 from ortlite.lowering.cpu.rearranging import (
     rearrange,
     rearrange_to,
@@ -54,7 +55,8 @@ class NodeBinder:
         for node in graph.nodes:
             moved = node.inputs if isinstance(node, KernelNode) else rearranged_inputs(node, graph)
             self.data_inputs[node] = [] if node in once else moved
-        self._tables = self._view_tables(once)
+        self._view_tables(once)
+        self._may_repeat = reshapes_for_attention(graph)
         self.dtypes = self._data_types()
         self._patterns = self._repeated_patterns()
 
@@ -98,15 +100,19 @@ class NodeBinder:
     def _bind_afresh(self, node: Node, binder: Binder, operands: list[Any]) -> Any:
         if isinstance(node, KernelNode):
             leaves = node.outputs[0] in self._graph.outputs
+            if any(view.repeats > 1 for view in operands):
+                return [bind_grouped(node.operation, binder, operands, leaves=leaves)]
             return [node.operation.bind(binder, operands, leaves=leaves)]
         prepared, count = self._prepared[node], len(self.data_inputs[node])
         if node.op_type in SHAPE_READERS:
             return [read_shape(node, operands[0].shape)]
         if any(type(operand) is View for operand in operands[count:]):
             raise UnbindableError("a parameter is computed by a kernel of the same region")
-        return rearrange(prepared, binder, operands) if count else work_out(prepared, operands)
+        if not count:
+            return work_out(prepared, operands)
+        return rearrange(prepared, binder, operands, may_repeat=node in self._may_repeat)
 
-    def _view_tables(self, once: set[Node]) -> set[Node]:
+    def _view_tables(self, once: set[Node]) -> None:
         """Take as views the nodes that only fit a constant to the input, for kernels to read.
 
         A table of positions is such a constant. A new length then needs no NumPy call.
@@ -120,15 +126,13 @@ class NodeBinder:
             if node in once and fits and node.inputs[0] in tables:
                 fitting.append(node)
                 tables.update(node.outputs)
-        consumers, taken = graph.consumers(), set()
+        consumers = graph.consumers()
         for node in reversed(fitting):
             (name,) = node.outputs
             readers = [each for each in consumers[name] if each.op_type not in SHAPE_READERS]
             is_data = all(name not in r.inputs[len(self.data_inputs[r]) :] for r in readers)
             if readers and is_data and name not in graph.outputs:
                 self.data_inputs[node] = node.inputs[:1]
-                taken.add(node)
-        return taken
 
     def _data_types(self) -> dict[str, npt.DTypeLike]:
         dtypes: dict[str, npt.DTypeLike] = {}
@@ -137,7 +141,7 @@ class NodeBinder:
                 wanted: npt.DTypeLike = np.float32
                 if isinstance(node, KernelNode):
                     wanted = node.operation.input_type(position)
-                elif node in self._tables:
+                else:
                     wanted = self._graph.type_of(name).dtype or wanted
                 dtypes[name] = wanted if dtypes.get(name, wanted) == wanted else np.float32
         return dtypes
@@ -151,7 +155,7 @@ class NodeBinder:
                 kind: Hashable = (type(node.operation), node.outputs[0] in self._graph.outputs)
             else:
                 pattern = rearranging_pattern(node) if self.data_inputs[node] else None
-                kind = None
+                kind = node in self._may_repeat
             if pattern is not None:
                 alike[kind, pattern.form][node] = pattern
         return {

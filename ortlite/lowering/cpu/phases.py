@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
-from ortlite.optimizer.rewriting import is_dense
+from ortlite.optimizer.rewriting import is_dense, is_float32
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
 
 
@@ -54,6 +54,8 @@ def _native_nodes(graph: Graph, consumers: defaultdict[str, list[Node]]) -> set[
             others.append(node)
     for node in reversed(others):
         readers = {reader for name in node.outputs for reader in consumers[name]} - once
-        if readers and readers <= native:
+        # No kernel copies a mask, so a view of one must not leave its reader's region.
+        uses = len(consumers[node.outputs[0]]) + (node.outputs[0] in graph.outputs)
+        if readers and readers <= native and (uses == 1 or is_float32(node.inputs[:1], graph)):
             native.add(node)
     return native | once

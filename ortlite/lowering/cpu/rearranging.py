@@ -19,10 +19,11 @@ from ortlite.kernels.cpu.layout.gathering import gather_elements
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.dispatch import PreparedNode
 from ortlite.kernels.numpy.padding import pad_margins
+from ortlite.lowering.cpu.grouped_heads import with_repeats
 from ortlite.lowering.cpu.view_rules import reshaped, selected
 from ortlite.optimizer.fuse.rearrangements import RESHAPES
 from ortlite.plan.pending import items_of, now
-from ortlite.plan.views import UnbindableError, View, check_room
+from ortlite.plan.views import EMPTY, UnbindableError, View, check_room
 
 _NO_BYTES = np.dtype([])
 
@@ -33,7 +34,9 @@ def rearranging_pattern(node: Node) -> Pattern | None:
     return None if node.op_type in ("Concat", "Pad") else Pattern(form)
 
 
-def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> list[View]:
+def rearrange(
+    prepared: PreparedNode, binder: Binder, inputs: Sequence[Any], *, may_repeat: bool
+) -> list[View]:
     """The node's outputs, given views for its `rearranged_inputs` and arrays for the others."""
     node, (view, *parameters) = prepared.node, inputs
     if node.op_type == "Concat":
@@ -51,9 +54,10 @@ def rearrange(prepared: PreparedNode, binder: Binder, inputs: Sequence[Any]) -> 
     except Error as error:  # It will fail again, and describe its real operands.
         raise UnbindableError(str(error)) from None
     if node.op_type in RESHAPES:
-        return [binder.reshape(view, reshaped(node, view.shape, parameters))]
+        shape = reshaped(node, view.shape, parameters)
+        return [(may_repeat and with_repeats(view, shape)) or binder.reshape(view, shape)]
     if node.op_type == "Transpose":
-        return [view.transpose(_permutation(node, view.ndim))]
+        return [view.transpose(_permutation(node, view.ndim))._replace(repeats=view.repeats)]
     return selected(node, view, parameters)
 
 
@@ -130,6 +134,8 @@ def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
     outlines = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
     if any(outline != outlines[0] for outline in outlines):
         raise UnbindableError("the parts differ along another axis")
+    if not (parts := [part for part in parts if part.size]):
+        raise UnbindableError(EMPTY)
     length = sum(part.shape[axis] for part in parts)
     result = binder.allocate_like(model, (*model.shape[:axis], length, *model.shape[axis + 1 :]))
     is_outermost = all(result.shape[other] == 1 for other in _outside(result, axis))

@@ -58,6 +58,13 @@ class RegionBinder:
             if node.op_type not in SHAPE_READERS:
                 parameters.update(node.inputs[len(names) :])
         data = self._nodes.dtypes.keys()
+        # These may be empty, as a cache is at first.
+        self._only_joined = data - {
+            name
+            for node, names in self._nodes.data_inputs.items()
+            for name in names
+            if node.op_type != "Concat"
+        }
         self._computed_data = data - self._constants.keys()
         given = [name for name in graph.inputs if name in parameters]
         self.by_items = [name for name in given if _holds_sizes(graph.type_of(name))]
@@ -94,9 +101,11 @@ class RegionBinder:
         return bound.binding.script.words.nbytes + sum(made)
 
     def _views(self, binder: Binder, inputs: Inputs) -> dict[str, View]:
-        dtypes = self._nodes.dtypes
+        dtypes, joined = self._nodes.dtypes, self._only_joined
         return {
-            name: binder.given(checked_view(layout, dtype, dtypes[name]))
+            name: binder.given(
+                checked_view(layout, dtype, dtypes[name], may_be_empty=name in joined)
+            )
             for name, (layout, dtype) in inputs.layouts.items()
         }
 

@@ -15,7 +15,7 @@ from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Node
 from ortlite.plan.pending import items_of
-from ortlite.plan.views import UnbindableError, View, broadcast_shapes, check_room
+from ortlite.plan.views import EMPTY, UnbindableError, View, broadcast_shapes, check_room
 
 
 def reshaped(node: Node, shape: Shape, parameters: Sequence[Any]) -> Shape:
@@ -47,7 +47,7 @@ def selected(node: Node, view: View, parameters: Sequence[Any]) -> list[View]:
     else:
         results = [view.broadcast_to(broadcast_shapes(view.shape, tuple(items_of(parameters[0]))))]
     if any(length < 1 for result in results for length in result.shape):
-        raise UnbindableError("generated kernels take no empty operand")
+        raise UnbindableError(EMPTY)
     check_room(results[0].shape, "a broadcast value")
     return results
 

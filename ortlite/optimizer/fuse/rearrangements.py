@@ -8,13 +8,16 @@ from ortlite.graph.ir import Graph, Node
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Transpose", "Slice", "Split", "Expand")
+_MASK_VIEWS = ("Expand", "Slice", "Squeeze", "Transpose", "Unsqueeze")  # They never copy.
 _COPIES = ("GatherElements", "Tile")
 
 
 def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
     """The inputs whose elements the node rearranges; none if it does something else."""
-    if node.domain or not node.inputs or graph.type_of(node.inputs[0]).dtype != np.float32:
+    if node.domain or not node.inputs:
         return []
+    if (dtype := graph.type_of(node.inputs[0]).dtype) != np.float32:
+        return node.inputs[:1] if dtype == np.bool_ and node.op_type in _MASK_VIEWS else []
     if node.op_type == "Concat":
         return node.inputs
     picks_one = node.op_type == "Gather" and graph.type_of(node.inputs[1]).shape == ()
