@@ -43,6 +43,12 @@ def configure_compress(parser: argparse.ArgumentParser) -> None:
         "0.08 of rank correlation for embeddings, and otherwise a relative error of 0.02)",
     )
     parser.add_argument(
+        "--int8",
+        action=argparse.BooleanOptionalAction,
+        help="run MatMul and Gemm in 8-bit integers; alone, it prunes nothing "
+        "(default: a search tries it, and --zeros does not)",
+    )
+    parser.add_argument(
         "--recover",
         action="store_true",
         help="then train the pruned model to imitate the original (needs PyTorch)",
@@ -99,7 +105,7 @@ def _add_samples(parser: argparse.ArgumentParser) -> None:
 
 
 def compress(arguments: argparse.Namespace) -> None:
-    """Prune a model and keep its accuracy, from unlabelled samples.
+    """Prune and quantise a model and keep its accuracy, from unlabelled samples.
 
     Without --zeros, this writes the fastest model that it finds within a budget, measured on
     samples that it held out. If there is none, it writes nothing and fails.
@@ -112,7 +118,7 @@ def compress(arguments: argparse.Namespace) -> None:
         check_plot(arguments.plot)
     given = arguments.text, arguments.data, arguments.tokenizer, arguments.preprocessor
     check_not_among(arguments.output, filter(None, given), "the samples are read from it")
-    passed = "zeros budget outputs recover epochs exclude seed external_data"
+    passed = "zeros int8 budget outputs recover epochs exclude seed external_data"
     with progress_bar("reading", logged=True) as progress:
         report = compress(
             arguments.model,
@@ -141,7 +147,7 @@ def compare(arguments: argparse.Namespace) -> None:
             arguments.original, arguments.other, feeds, outputs=arguments.outputs, progress=progress
         )
     if arguments.json:
-        only_of_compress = ("written", "zeros", "layers", "left_alone", "trials")
+        only_of_compress = ("written", "zeros", "layers", "left_alone", "left_in_float32", "trials")
         print_json({k: v for k, v in _as_json(report).items() if k not in only_of_compress})
     else:
         _print_evidence(report, count(report.samples, "sample"), ("A", "B"))
@@ -184,18 +190,20 @@ def _as_json(report: Report) -> dict[str, Any]:
 
 
 def _print_compression(report: Report, arguments: argparse.Namespace) -> None:
-    if arguments.zeros is None and report.trials:
+    is_given = arguments.int8 and arguments.budget is None and not arguments.recover
+    if arguments.zeros is None and not is_given and report.trials:
         print_table(
-            [">zeros", ">speed", ">loss", ">budget", ""],
+            ["type", ">zeros", ">speed", ">loss", ">budget", ""],
             (
                 [
+                    "int8" if trial.int8 else "float32",
                     f"{trial.zeros:.1%}",
                     f"{trial.speedup:.2f}x",
                     f"{trial.loss:.4f}",
                     f"{trial.budget:g}",
                     "within" if trial.within_budget else "not safely within",
                 ]
-                for trial in sorted(report.trials, key=lambda trial: trial.zeros)
+                for trial in sorted(report.trials, key=lambda trial: (trial.int8, trial.zeros))
             ),
         )
         print()
@@ -204,11 +212,12 @@ def _print_compression(report: Report, arguments: argparse.Namespace) -> None:
     weights = count(len(report.layers), "prunable weight")
     print(printable(f"Wrote {arguments.output}, with {report.zeros:.1%} zeros in its {weights}."))
     by_reason = defaultdict(list)
-    for name, reason in report.left_alone.items():
-        by_reason[reason].append(name)
-    for reason, (name, *others) in by_reason.items():
+    for how, left in [("unpruned", report.left_alone), ("in float32", report.left_in_float32)]:
+        for name, reason in left.items():
+            by_reason[how, reason].append(name)
+    for (how, reason), (name, *others) in by_reason.items():
         more = f", and {len(others):,} more," if others else ""
-        print(printable(f"Left {name!r}{more} alone: {reason}."))
+        print(printable(f"Left {name!r}{more} {how}: {reason}."))
     print()
     _print_evidence(report, count(report.samples, "held-out sample"), ("before", "after"))
 
@@ -221,19 +230,19 @@ def _print_evidence(report: Report, samples: str, titles: tuple[str, str]) -> No
     print_table(["output", "judged as", ">loss", f"agreement on {samples}"], rows)
     print()
     before, after = report.weight_bytes
-    print_table(
-        ["", *(f">{title}" for title in titles), ""],
-        [
-            ["one sample", *map(format_seconds, report.seconds), f"{report.speedup:.2f}x as fast"],
-            ["weights", *map(format_bytes, (before, after)), f"{after / (before or 1):.0%}"],
-        ],
-    )
+    rows = [["one sample", *map(format_seconds, report.seconds), f"{report.speedup:.2f}x as fast"]]
+    rows.append(["weights", *map(format_bytes, (before, after)), f"{after / (before or 1):.0%}"])
+    if any(report.int8_weights):
+        rows.append(["int8 weights", *map(str, report.int8_weights), ""])
+    print_table(["", *(f">{title}" for title in titles), ""], rows)
     print("\nBoth ran in ortlite, on one thread.")
     if report.rebuild_index:
         print("The embeddings have moved: build any index again, and do not mix old and new ones.")
 
 
 def _why_nothing(report: Report) -> str:
+    if not report.trials and report.left_in_float32:
+        return "nothing was written: int8 would change every product's results too much"
     if not report.trials:
         return "nothing was written: more zeros would not make it faster"
     remedies = "more samples, --recover, a larger --budget or --zeros"

@@ -155,9 +155,12 @@ def _print_weights(weights: list[WeightReport]) -> None:
             kernel += f" [{footnotes.setdefault(weight.reason, len(footnotes) + 1)}]"
         shape, memory = format_shape(weight.value.shape), format_bytes(weight.loaded_bytes)
         zeros, node = f"{weight.zeros:.1%}", _first_of(weight.nodes)
-        rows.append([weight.name, shape, zeros, weight.operator, kernel, memory, node])
+        kind = weight.value.dtype.name
+        rows.append([weight.name, kind, shape, zeros, weight.operator, kernel, memory, node])
     print()
-    print_table(["weight", ">shape", ">zeros", "operator", "kernel", ">memory", "node"], rows)
+    print_table(
+        ["weight", "type", ">shape", ">zeros", "operator", "kernel", ">memory", "node"], rows
+    )
     if footnotes:
         print()
     for reason, number in footnotes.items():

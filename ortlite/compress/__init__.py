@@ -1,4 +1,4 @@
-"""Prune a model and keep its accuracy, with nothing but some unlabelled inputs."""
+"""Prune and quantise a model and keep its accuracy, with nothing but some unlabelled inputs."""
 
 from ortlite.compress.comparison import compare
 from ortlite.compress.compression import compress

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,18 +52,41 @@ class Calibration:
         sums, per_sample = Sums(layer, self._random), divide_up(rows, _FEWEST_SAMPLES)
         if len(layer.uses) > 1:
             return self._shared_sums(sums, layer, rows, per_sample)
-        (use,), held = layer.uses, 0
-        for number, batch in enumerate(self._batches):
-            states = self._advance(number, index)
+        (use,) = layer.uses
+
+        def add(states: list[State], batch: Batch) -> bool:
             sums.add(use, *_example(use, states[0].values, states[-1].values), batch, per_sample)
+            return sums.rows >= rows
+
+        self._visit(index, add)
+        sums.flush()
+        return sums
+
+    def inputs(self, index: int, layer: Layer, rows: int) -> Array:
+        """About that many rows of a MatMul's first input, without padding."""
+        parts: list[Array] = []
+
+        def add(states: list[State], batch: Batch) -> bool:
+            x = states[-1].values[layer.uses[0].input]
+            x = x[batch.real_positions(x.shape[:-1])]
+            most = divide_up(rows, _FEWEST_SAMPLES // 2) * batch.size
+            parts.append(x[self._random.choice(len(x), most, False)] if len(x) > most else x)
+            return sum(map(len, parts)) >= rows
+
+        self._visit(index, add)
+        return np.concat(parts)
+
+    def _visit(self, stage: int, is_enough: Callable[[list[State], Batch], bool]) -> None:
+        """Bring batch after batch to that stage, and show it to `is_enough`."""
+        held = 0
+        for number, batch in enumerate(self._batches):
+            states = self._advance(number, stage)
             held += sum(state.nbytes for state in states)
-            if sums.rows >= rows or held > _MOST_BYTES:
+            if is_enough(states, batch) or held > _MOST_BYTES:
                 break
         self._forget_excess()
         for model in self._models:
-            model.release(index)
-        sums.flush()
-        return sums
+            model.release(stage)
 
     def _forget_excess(self) -> None:
         """A batch that is forgotten starts again from its inputs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from ortlite.compress.judge import Judge, open_session, weight_bytes
+from ortlite.compress.judge import Judge, int8_weights, open_session, weight_bytes
 from ortlite.compress.report import Report
 from ortlite.compress.samples import Data, collect
 from ortlite.framework.status import invalid_argument
@@ -42,4 +42,5 @@ def compare(
     agreements = judge.agreements(second, functools.partial(report, "comparing"))
     report("timing", 0)
     sizes = weight_bytes(original), weight_bytes(other)
-    return Report(len(samples), agreements, judge.seconds(second), sizes)
+    counts = int8_weights(original), int8_weights(other)
+    return Report(len(samples), agreements, judge.seconds(second), sizes, int8_weights=counts)

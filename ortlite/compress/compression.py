@@ -1,8 +1,8 @@
-"""compress: from a model and samples to a pruned file, and the evidence for it."""
+"""compress: from a model and samples to a pruned or quantised file, and the evidence for it."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import math
 import numbers
 import os
@@ -11,20 +11,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ortlite.compress.allocation import MOST_ZEROS, Allocator
-from ortlite.compress.calibration import original_stages
-from ortlite.compress.cost import other_cost
+from ortlite.compress.allocation import MOST_ZEROS
+from ortlite.compress.attempts import Attempts
 from ortlite.compress.extras import import_extra
-from ortlite.compress.fit import fit, samples_wanted
+from ortlite.compress.int8.products import integer_layers
 from ortlite.compress.judge import Judge, open_session
-from ortlite.compress.network import Network, read_network
+from ortlite.compress.network import Network, Weights, read_network
 from ortlite.compress.report import Report
 from ortlite.compress.samples import Data, collect
-from ortlite.compress.search import search
-from ortlite.compress.sensitivity import count_rows, profile
 from ortlite.compress.storing import check_output, model_with
 from ortlite.compress.trials import Budget, Metric, Trials
-from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.file import Source
 from ortlite.tools.atomic import check_destination
@@ -44,6 +40,7 @@ def compress(
     data: Data,
     *,
     zeros: float | None = None,
+    int8: bool | None = None,
     budget: float | None = None,
     metric: Metric | None = None,
     outputs: str | None = None,
@@ -54,16 +51,18 @@ def compress(
     external_data: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Prune a model so that it keeps its results on inputs like `data`, and write it.
+    """Prune and quantise a model so that it keeps its results on inputs like `data`.
 
-    Without `zeros`, this is the fastest model found within the budget. If there is none, nothing
-    is written, and the report's `written` is False.
+    Without `zeros`, this writes the fastest model found within the budget. If there is none,
+    nothing is written, and the report's `written` is False.
 
     Args:
         source: The path of an ONNX file, its bytes, or a ModelProto. It is not changed.
         destination: The file to write, atomically.
         data: Unlabelled inputs: an iterable of feeds, or ONNX Runtime's CalibrationDataReader.
         zeros: The share of all prunable weights to make zero, whatever that loses.
+        int8: Whether MatMul and Gemm run in 8-bit integers. By default a search tries that, and
+            `zeros` does not. Without `zeros`, `budget` or `recover`, True prunes nothing.
         budget: The greatest loss allowed on any output. The default depends on its kind.
         metric: Scores a session; higher is better. `budget` is then how far the score may fall.
         outputs: What the float outputs are: "classes", "embeddings" or "values".
@@ -75,11 +74,17 @@ def compress(
         progress: Is called with what is being done, and the share of it that is finished.
     """
     _check_options(zeros, budget, metric, recover, epochs, seed)
+    if int8 not in (None, False, True):
+        raise invalid_argument(f"int8 is {int8!r}; give True, False or None")
     path, report = check_destination(destination), progress or silent
     report("reading", 0)
     check_output(source, path)
     network = read_network(source, exclude)
     _check_layers(network, zeros)
+    is_wanted = bool(int8)
+    roundable, unsuited = integer_layers(source, network) if is_wanted else ([], {})
+    if int8 and not roundable:
+        raise invalid_argument(f"there is nothing to quantise{_reasons(unsuited)}")
     recovery = _recovery(network) if recover else None
     original = open_session(source)
     samples = collect(data, [original], FEWEST_SAMPLES).shuffled(np.random.default_rng(seed))
@@ -90,30 +95,26 @@ def compress(
     if recovery:
         recovery.rehearse(samples[:2].batches()[0])
 
-    stages = original_stages(network)
-    rows = count_rows(network, stages, samples[:FEWEST_SAMPLES].batches())
-    batches = samples[: samples_wanted(network.layers, rows)].batches()
-    measuring = functools.partial(report, "measuring the layers")
-    profiles = profile(network, stages, batches, rows, judge.kinds, seed, measuring)
-    allocator = Allocator(profiles, other_cost(network, samples.feeds[0]))
+    def train(weights: Weights, doing: Callable[[float], None]) -> Weights:
+        assert recovery is not None
+        return recovery(weights, samples, judge.kinds, epochs, seed, doing)
 
-    def attempt(shares: Array) -> float:
-        def doing(activity: str) -> Callable[[float], None]:
-            return functools.partial(report, f"{activity} at {allocator.share(shares):.0%} zeros")
-
-        weights = fit(network, stages, list(shares), batches, seed, doing("fitting"))
-        if recovery:
-            weights = recovery(weights, samples, judge.kinds, epochs, seed, doing("recovering"))
-        return trials.add(weights, doing("checking"), keep=zeros is not None)
-
-    if zeros is None:
-        search(allocator, attempt)
+    attempts = Attempts(network, samples, judge, trials, train if recovery else None, seed, report)
+    if zeros is not None:
+        attempts.with_share(zeros, roundable)
+    elif int8 and budget is None and not recover:
+        attempts.unpruned(roundable, keep=True)
     else:
-        attempt(allocator.for_share(zeros))
+        attempts.search(roundable, must_round=bool(int8))
+    left = {}
     if trials.kept is not None:
         report("writing", 0)
         write_model(model_with(source, network, trials.kept), path, external_data=external_data)
-    return trials.report()
+    if int8 or (trials.kept and trials.kept.integers):
+        rounded = trials.kept.integers if trials.kept else attempts.rounded
+        harmed = [each.view.stored for each in roundable if each.view.stored not in rounded]
+        left = unsuited | dict.fromkeys(harmed, "int8 would change its results too much")
+    return dataclasses.replace(trials.report(), left_in_float32=left)
 
 
 def _recovery(network: Network) -> Recovery:
@@ -147,9 +148,13 @@ def _check_options(
         raise invalid_argument(f"seed is {seed!r}; give a whole number from 0")
 
 
+def _reasons(weights: dict[str, str]) -> str:
+    return "".join(f"; {name!r}: {why}" for name, why in list(weights.items())[:3])
+
+
 def _check_layers(network: Network, zeros: float | None) -> None:
     if not network.layers:
-        reasons = "".join(f"; {name!r}: {why}" for name, why in list(network.left.items())[:3])
+        reasons = _reasons(network.left)
         raise invalid_argument(
             f"there is nothing to prune: no float32 MatMul, Gemm or Conv has a free weight{reasons}"
         )

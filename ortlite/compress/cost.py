@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,20 +16,37 @@ from ortlite.graph.inference import infer_types
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.cpu.products.packing import BREAK_EVEN_DENSITY
 
-# A sparse product's time, as a share of the dense one's: a fixed part, and one for the density.
-_MANY_ROWS_COST, _ONE_ROW_COST = (0.05, 1.32), (0.27, 2.3)
 _MANY_ROWS = 8  # Fewer take as long, since the weight must still be read.
 _ELEMENT_COST = 2  # of any other operator, most of which are fused
 
 
-def product_cost(sizes: Array, rows: Array, zeros: Array) -> Array:
+class _Kernels(NamedTuple):
+    """Times as shares of a dense float32 product's. A sparse one's is a line in the density."""
+
+    dense: float
+    fixed: float
+    slope: float
+
+
+# For many rows, and for one.
+_FLOAT32 = _Kernels(1, 0.05, 1.32), _Kernels(1, 0.27, 2.3)
+_INT8 = _Kernels(0.25, 0.02, 0.55), _Kernels(0.25, 0.03, 0.55)
+
+
+def product_cost(sizes: Array, rows: Array, zeros: Array, int8: Array) -> Array:
     """Of weights with that many elements, times that many rows."""
     few = np.clip((_MANY_ROWS - rows) / (_MANY_ROWS - 1), 0, 1)
-    fixed, slope = (
-        many + few * (one - many) for many, one in zip(_MANY_ROWS_COST, _ONE_ROW_COST, strict=True)
-    )
-    relative = np.where(1 - zeros <= BREAK_EVEN_DENSITY, fixed + slope * (1 - zeros), 1)
-    return np.asarray(sizes * np.maximum(rows, _MANY_ROWS) * relative)
+
+    def relative(kernels: tuple[_Kernels, _Kernels]) -> tuple[Array, Array]:
+        dense, fixed, slope = (
+            many + few * (one - many) for many, one in zip(*kernels, strict=True)
+        )
+        return dense, fixed + slope * (1 - zeros)
+
+    dense, sparse = relative(_FLOAT32)
+    floats = np.where(1 - zeros <= BREAK_EVEN_DENSITY, sparse, dense)
+    shares = np.where(int8, np.minimum(*relative(_INT8)), floats)
+    return np.asarray(sizes * np.maximum(rows, _MANY_ROWS) * shares)
 
 
 def other_cost(network: Network, sample: Feeds) -> float:

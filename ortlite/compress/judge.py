@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from ortlite.compress.agreement import Agreement, Tally, output_kinds
 from ortlite.compress.samples import Samples
@@ -15,9 +16,10 @@ from ortlite.graph.ir import Graph
 from ortlite.runtime.options import SessionOptions
 from ortlite.runtime.session import InferenceSession
 from ortlite.tools.bench.timing import time_functions
-from ortlite.tools.stored import stored_bytes, stored_weights
+from ortlite.tools.stored import stored_bytes, stored_weights, values_of
 
 _MOST_KEPT_BYTES = 1 << 28  # of the original's outputs; the rest are computed again
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _TIMED_SAMPLES = 16
 _TIMED_SECONDS = 1.0
 
@@ -70,6 +72,15 @@ class Judge:
 def open_session(model: Source) -> InferenceSession:
     """On one thread, since two sessions in one process are timed fairly only so."""
     return InferenceSession(model, SessionOptions(intra_op_num_threads=1))
+
+
+def int8_weights(model: Source) -> int:
+    """How many of its matrices and filters are 8-bit integers, whoever quantised them."""
+    proto, _ = read_proto(model, detach=True)
+    return sum(
+        len(weight.tensor.dims) > 1 and values_of(weight.tensor).data_type in _BYTES
+        for weight in stored_weights(proto)
+    )
 
 
 def weight_bytes(model: Source) -> int:

@@ -27,6 +27,7 @@ from ortlite.tools.stored import product_weights, stored_weights
 Weights: TypeAlias = dict[str, Array]
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_TIED = "it is also used in another way, as a tied embedding is"
 MAX_FEATURES = 1 << 14  # The sums of a layer take the square of this, times four bytes.
 
 
@@ -35,7 +36,8 @@ class Network:
     """Every product is a MatMul or a Conv, followed by the Add of its bias.
 
     `ends` are the float outputs, and for others, such as an ArgMax's, the floats that they come
-    from. `left` says why a product's weight is not among the layers.
+    from. `left` says why a product's weight is not among the layers. The weights of `tied` are
+    among those: they must stay as they are, but their products may get a copy.
     """
 
     graph: Graph
@@ -43,6 +45,7 @@ class Network:
     views: dict[str, View]
     ends: list[str]
     left: dict[str, str]
+    tied: list[Layer]
 
     def with_weights(self, weights: Weights) -> Graph:
         return dataclasses.replace(self.graph, constants=self.graph.constants | weights)
@@ -66,6 +69,8 @@ def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
     remove_dead_code(graph)
     infer_types(graph)
     layers, left = _find_layers(graph, views)
+    tied = [layer for layer in layers if left.get(layer.view.stored) == _TIED]
+    layers = [layer for layer in layers if layer not in tied]
 
     found = {layer.view.stored for layer in layers}
     for weight in stored:
@@ -76,7 +81,7 @@ def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
             elif weight.name in graph.defaults:
                 reason = "it is also a graph input, which a feed may override"
             left.setdefault(weight.name, reason)
-    return Network(graph, layers, views, _float_ends(graph, layers), left)
+    return Network(graph, layers, views, _float_ends(graph, layers), left, tied)
 
 
 def downstream(graph: Graph, names: Iterable[str]) -> set[str]:
@@ -122,7 +127,7 @@ def _detach_biases(graph: Graph) -> None:
 
 
 def _find_layers(graph: Graph, views: Mapping[str, View]) -> tuple[list[Layer], dict[str, str]]:
-    """The layers in running order, and why some stored weights have none."""
+    """The layers in running order, and why some stored weights cannot be pruned."""
     products: defaultdict[str, list[tuple[Node, int]]] = defaultdict(list)
     for node in graph.nodes:
         if (position := _weight_position(node, graph, views)) is not None:
@@ -137,9 +142,8 @@ def _find_layers(graph: Graph, views: Mapping[str, View]) -> tuple[list[Layer], 
     for stored, readers in products.items():
         groups = _same_uses(readers, views)
         if reads[stored] > len(readers) or groups is None:
-            left[stored] = "it is also used in another way, as a tied embedding is"
-        else:
-            shared += groups
+            left[stored] = _TIED
+        shared += groups or []
     order = {node: index for index, node in enumerate(graph.nodes)}
     shared.sort(key=lambda group: order[group[0][0]])
 
@@ -154,7 +158,7 @@ def _find_layers(graph: Graph, views: Mapping[str, View]) -> tuple[list[Layer], 
         uses = tuple(Use(node, node.inputs[1 - position]) for node, _ in group)
         layer = Layer(name, weight, views[name], uses)
         if reason := _why_not(layer):
-            left[layer.view.stored] = reason
+            left.setdefault(layer.view.stored, reason)
         else:
             layers.append(dataclasses.replace(layer, uses=tuple(follow(layer, u) for u in uses)))
     return layers, left

@@ -14,8 +14,8 @@ def plot_trials(trials: Sequence[Trial], path: Path) -> None:
     figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = figure.subplots()
     points = [(1.0, 1.0, "original")] + [
-        (trial.speedup, 1 - min(trial.loss, 1), f"{trial.zeros:.0%} zeros")
-        for trial in sorted(trials, key=lambda trial: trial.zeros)
+        (trial.speedup, 1 - min(trial.loss, 1), f"{trial.zeros:.0%} zeros{', int8' * trial.int8}")
+        for trial in sorted(trials, key=lambda trial: (trial.int8, trial.zeros))
     ]
     axes.plot([point[0] for point in points], [point[1] for point in points], "o-", color="#0072b2")
     for speedup, agreement, label in points:

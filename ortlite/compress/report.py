@@ -18,6 +18,7 @@ class Trial:
     budget: float
     within_budget: bool
     speedup: float
+    int8: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Report:
     layers: dict[str, float] = field(default_factory=dict)  # each weight's share
     left_alone: dict[str, str] = field(default_factory=dict)  # weights, and why
     trials: list[Trial] = field(default_factory=list)
+    int8_weights: tuple[int, int] = (0, 0)  # how many matrices and filters are 8-bit integers
+    left_in_float32: dict[str, str] = field(default_factory=dict)  # weights, and why not in int8
 
     @property
     def speedup(self) -> float:

@@ -107,14 +107,16 @@ def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Sa
     """Read and check the samples. Each row of a feed is one, if the model keeps rows apart."""
     feeds = (_checked(each, number, sessions[0]) for number, each in enumerate(_iterate(data), 1))
     first = list(itertools.islice(feeds, 1))
-    stack = bool(first) and all(_stacks(first[0], session) for session in sessions)
+    has_rows = bool(first) and _stacks(first[0], sessions[0])
+    # A quantised copy may take one scale for all that it is given, and must then get rows singly.
+    stack = has_rows and all(_stacks(first[0], session) for session in sessions[1:])
     samples: dict[bytes, Feeds] = {}
     check = _Checker(sessions)
     size = repeats = 0
     pieces = (
         (sample, feed.place)
         for feed in itertools.chain(first, feeds)
-        for sample in (_rows(feed) if stack else [feed])
+        for sample in (_rows(feed) if has_rows else [feed])
     )
     for number, (sample, place) in enumerate(pieces, 1):
         if len(samples) == MOST_SAMPLES or (size > MOST_BYTES and len(samples) >= fewest):
@@ -128,7 +130,7 @@ def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Sa
             samples[key] = {name: value.copy() for name, value in sample.items()}
             size += sum(value.nbytes for value in sample.values())
     if len(samples) < fewest:
-        hint = "" if stack or not first else " (for this model, a whole feed is one sample)"
+        hint = "" if has_rows or not first else " (for this model, a whole feed is one sample)"
         raise invalid_argument(
             f"too few samples: {len(samples)} distinct{hint}, but {fewest} or more are needed"
         )

@@ -1,4 +1,4 @@
-"""Puts new weights into the model's own file format. Nothing else in the model changes."""
+"""Puts new weights into the model's own file format. Only they and int8 products change."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, numpy_helper
 
+from ortlite.compress.int8.rounding import Integers
+from ortlite.compress.int8.spelling import spell_in_int8
 from ortlite.compress.judge import weight_bytes
 from ortlite.compress.network import Network, Weights
 from ortlite.framework.allocator import format_bytes
@@ -21,6 +24,14 @@ from ortlite.kernels.sparse.entries import dense
 from ortlite.tools.model_file import allow_sparse_initializers, editing
 from ortlite.tools.rewriting import smaller_if_sparse, store
 from ortlite.tools.stored import stored_weights
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """New float values, and by stored weight, what its products take in their place."""
+
+    weights: Weights
+    integers: dict[str, Integers] = field(default_factory=dict)
 
 
 def check_output(source: Source, path: Path) -> None:
@@ -41,11 +52,12 @@ def check_not_among(path: Path, inputs: Iterable[Path], reason: str) -> None:
         raise invalid_argument(f"cannot write {path}: {reason}; name another file")
 
 
-def model_with(source: Source, network: Network, weights: Weights) -> ModelProto:
+def model_with(source: Source, network: Network, changes: Changes) -> ModelProto:
     """A weight is stored sparse where that is smaller."""
-    parts = defaultdict(list)
+    parts, weights = defaultdict(list), changes.weights
     for name in weights:
-        parts[network.views[name].stored].append(name)
+        if network.views[name].stored not in changes.integers:
+            parts[network.views[name].stored].append(name)
     with editing(source) as model:
         for stored in stored_weights(model):
             if stored.graph is not model.graph or stored.name not in parts:
@@ -57,4 +69,6 @@ def model_with(source: Source, network: Network, weights: Weights) -> ModelProto
             if sparse is not None:
                 allow_sparse_initializers(model)
             store(stored, numpy_helper.from_array(value) if sparse is None else sparse)
+        if changes.integers:
+            spell_in_int8(model, changes.integers)
     return model

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from ortlite.compress.agreement import DEFAULT_BUDGETS, Agreement
-from ortlite.compress.judge import Judge, open_session, weight_bytes
-from ortlite.compress.network import Network, Weights
+from ortlite.compress.judge import Judge, int8_weights, open_session, weight_bytes
+from ortlite.compress.network import Network
 from ortlite.compress.report import Report, Trial
-from ortlite.compress.storing import model_with
+from ortlite.compress.storing import Changes, model_with
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.file import Source
 from ortlite.runtime.session import InferenceSession
@@ -55,18 +55,19 @@ class Trials:
     ) -> None:
         self._source, self._network, self._judge, self._budget = source, network, judge, budget
         self._size = weight_bytes(source)
+        self._int8 = int8_weights(source)
         self._report = Report(samples, [], (1.0, 1.0), (self._size, self._size))
         self._trials: list[Trial] = []
-        self.kept: Weights | None = None
+        self.kept: Changes | None = None
 
-    def add(self, weights: Weights, progress: Callable[[float], None], *, keep: bool) -> float:
-        """The share of the budget that these weights use."""
-        model = model_with(self._source, self._network, weights)
-        session, size = open_session(model), weight_bytes(model)
+    def add(self, changes: Changes, progress: Callable[[float], None], *, keep: bool) -> float:
+        """The share of the budget that the model with these changes uses."""
+        model = model_with(self._source, self._network, changes)
+        session, size, int8 = open_session(model), weight_bytes(model), int8_weights(model)
         del model
         agreements = self._judge.agreements(session, progress)
         used, loss, budget = self._budget.worst(session, agreements)
-        zeros, stored = _shares_of_zeros(self._network, weights)
+        zeros, stored = _shares_of_zeros(self._network, changes)
         report = dataclasses.replace(
             self._report,
             agreements=agreements,
@@ -74,26 +75,30 @@ class Trials:
             weight_bytes=(self._size, size),
             zeros=zeros,
             layers=stored,
+            int8_weights=(self._int8, int8),
         )
-        self._trials.append(Trial(zeros, loss, budget, used <= 1, report.speedup))
+        trial = Trial(zeros, loss, budget, used <= 1, report.speedup, bool(changes.integers))
+        self._trials.append(trial)
         if keep or used <= 1:
-            self.kept = weights
-        if self.kept is weights or self.kept is None:
+            self.kept = changes
+        if self.kept is changes or self.kept is None:
             self._report = report
         return used
 
     def report(self) -> Report:
-        """Of the weights that were kept, or else of the mildest try."""
+        """Of the changes that were kept, or else of the mildest try."""
         written, left = self.kept is not None, self._network.left
         return dataclasses.replace(
             self._report, written=written, left_alone=left, trials=self._trials
         )
 
 
-def _shares_of_zeros(network: Network, weights: Weights) -> tuple[float, dict[str, float]]:
+def _shares_of_zeros(network: Network, changes: Changes) -> tuple[float, dict[str, float]]:
     """In all, and in each stored weight, which may be split into several layers."""
     zeros, sizes = Counter[str](), Counter[str]()
     for layer in network.layers:
-        zeros[layer.view.stored] += int(np.sum(weights.get(layer.name, layer.weight) == 0))
+        integers = changes.integers.get(layer.view.stored)
+        weight = integers.codes if integers else changes.weights.get(layer.name, layer.weight)
+        zeros[layer.view.stored] += int(np.sum(weight == 0))
         sizes[layer.view.stored] += layer.weight.size
     return zeros.total() / sizes.total(), {name: zeros[name] / sizes[name] for name in sizes}

@@ -4,17 +4,33 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from ortlite.framework.arrays import Array
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.ir import Constant, Graph
 from ortlite.graph.load import load_model
 from ortlite.kernels.dispatch import prepare
+from ortlite.kernels.sparse.entries import dense
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.runtime.explain import ExplainRow
 from ortlite.sparse.host import count_nonzeros
+
+# By operator, the positions of a weight and of its zero point, and the axis of the channels.
+_ZERO_POINTS = {
+    "ConvInteger": (1, 3, 0),
+    "DequantizeLinear": (0, 2, 1),
+    "DynamicQuantizeMatMul": (1, 3, -1),
+    "MatMulInteger": (1, 3, -1),
+    "MatMulIntegerToFloat": (1, 5, -1),
+    "QGemm": (3, 5, -1),
+    "QLinearConv": (3, 5, 0),
+    "QLinearMatMul": (3, 5, -1),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +114,8 @@ def report_weights(model: str | os.PathLike[str], rows: Sequence[ExplainRow]) ->
             origins |= dict.fromkeys(node.outputs, sources)
         read_by[node.name] = sources
 
-    nonzeros = {name: count_nonzeros(value) for name, value in weights.items()}
+    centred = dict(_centred_weights(levels, weights, constants))
+    nonzeros = {name: count_nonzeros(centred.get(name, value)) for name, value in weights.items()}
     steps: defaultdict[str, list[ExplainRow]] = defaultdict(list)
     loaded: dict[str, int] = {}
     for row in rows:
@@ -113,6 +130,24 @@ def report_weights(model: str | os.PathLike[str], rows: Sequence[ExplainRow]) ->
         WeightReport(name, weights[name], nonzeros[name], steps.get(name, []), loaded.get(name, 0))
         for name in dict.fromkeys([*steps, *weights])
     ]
+
+
+def _centred_weights(
+    levels: Sequence[Graph], weights: Mapping[str, Constant], constants: Mapping[str, Constant]
+) -> Iterator[tuple[str, Array]]:
+    """Where quantised weights differ from their zero points, which stand for zero."""
+    for node in (node for graph in levels for node in graph.nodes if node.op_type in _ZERO_POINTS):
+        position, zero_position, axis = _ZERO_POINTS[node.op_type]
+        names = dict(enumerate(node.inputs))
+        weight = weights.get(names.get(position, ""))
+        zero = constants.get(names.get(zero_position, ""))
+        if weight is None or not isinstance(zero, np.ndarray) or not zero.any():
+            continue
+        axis = 0 if node.attributes.get("transB") else node.attributes.get("axis", axis)
+        shape = [1] * weight.ndim
+        shape[axis % weight.ndim] = zero.size
+        if all(size in (1, whole) for size, whole in zip(shape, weight.shape, strict=True)):
+            yield node.inputs[position], dense(weight) != zero.reshape(shape)
 
 
 def _levels(graph: Graph) -> Iterator[Graph]:

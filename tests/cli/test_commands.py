@@ -83,7 +83,7 @@ def test_inspect_gives_kernels_and_the_reason_for_a_dense_one(cli):
     assert 0 < hidden["bytes"] < hidden["dense_bytes"] == 64 * 96 * 4
     assert (head["zeros"], head["kernel"]) == (0, "dense")
     table = cli("inspect model.onnx").out
-    assert re.search(r"head\.weight +96x10 +0\.0% +MatMul +dense \[1\]", table)
+    assert re.search(r"head\.weight +float32 +96x10 +0\.0% +MatMul +dense \[1\]", table)
     assert f"[1] {head['reason']}" in table
     assert "1 of 2 weights on sparse kernels" in table
 

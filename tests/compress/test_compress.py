@@ -58,7 +58,7 @@ def test_the_default_stays_within_its_budget_on_unseen_samples(out):
 
 def test_nothing_is_written_if_nothing_is_gained(out):
     out.write_bytes(b"an older file")
-    report = compress(classifier("y"), out, [{"x": normal(1, 300, 48)}])
+    report = compress(classifier("y"), out, [{"x": normal(1, 300, 48)}], budget=0.005)
     assert not report.written
     assert [trial.within_budget for trial in report.trials] == [False] * len(report.trials) != []
     assert out.read_bytes() == b"an older file"
