@@ -105,27 +105,31 @@ class Binder:
     ) -> View:
         """A buffer with its axes in `order`, outermost first, that lives while stages use it.
 
-        The last `lane_axes` of them together form a row, which is padded.
+        The last `lane_axes` of them together form a row, which is padded. A cache line follows a
+        buffer of bytes, since few processors can mask a load of them.
         """
         slot, strides, size, padded_lanes = self.new_slot(), [0] * len(shape), 1, 0
         for depth, axis in enumerate(reversed(range(len(shape)) if order is None else order)):
             if depth == lane_axes and size > 1:
-                padded_lanes, size = size, pitch(size)
+                padded_lanes, size = size, pitch(size, dtype)
             strides[axis] = size
             size *= shape[axis]
-        self.buffers[slot] = Buffer(dtype.itemsize * size, padded_lanes)
+        spare = CACHE_LINE if dtype.itemsize == 1 else 0
+        self.buffers[slot] = Buffer(dtype.itemsize * size + spare, padded_lanes)
         return View(slot, 0, shape, tuple(strides), dtype)
 
-    def allocate_like(self, model: View, shape: Shape | None = None) -> View:
+    def allocate_like(
+        self, model: View, shape: Shape | None = None, dtype: np.dtype[Any] = FLOAT32
+    ) -> View:
         """A buffer with the order and padding of `model`, and by default its shape."""
         order = model.memory_order()
         lane_axes, lanes = 0, 1
         for axis in reversed(order):
             if model.strides[axis] != lanes:
-                padded = model.strides[axis] == pitch(lanes) and model.shape[axis] > 1
-                return self.allocate(shape or model.shape, order, lane_axes if padded else 0)
+                padded = model.strides[axis] == pitch(lanes, model.dtype) and model.shape[axis] > 1
+                return self.allocate(shape or model.shape, order, lane_axes if padded else 0, dtype)
             lane_axes, lanes = lane_axes + 1, lanes * model.shape[axis]
-        return self.allocate(shape or model.shape, order)
+        return self.allocate(shape or model.shape, order, dtype=dtype)
 
     def is_padded(self, tile: Tile, tiling: Tiling) -> bool:
         """Whether a task may write whole vectors to `tile`, past its last lane."""
@@ -226,9 +230,10 @@ class Binder:
         return view
 
 
-def pitch(lanes: int) -> int:
+def pitch(lanes: int, dtype: np.dtype[Any] = FLOAT32) -> int:
     """The distance between rows: an odd count of cache lines, so that they use every cache set."""
-    return lanes if lanes == 1 else (divide_up(lanes, LINE) // 2 * 2 + 1) * LINE
+    line = CACHE_LINE if dtype.itemsize == 1 else LINE
+    return lanes if lanes == 1 else (divide_up(lanes, line) // 2 * 2 + 1) * line
 
 
 def layout_of(array: Array) -> list[int]:
