@@ -63,7 +63,7 @@ def _generated(
     counts: LoopCounts, weight: Array | SparseTensor, *, is_forward: bool
 ) -> Operation | None:
     """A dense weight is not searched for zeros: each call packs it anew."""
-    if not suits_patches(weight, counts.groups):
+    if weight.dtype != np.float32 or not suits_patches(weight, counts.groups):
         return None
     sparse = isinstance(weight, SparseTensor)
     zeros = Zeros.ABSENT if sparse else Zeros.PRUNED
