@@ -166,11 +166,13 @@ class Binder:
         else:
             self.copy(source, result)
 
-    def rearranged(self, view: View, order: Sequence[int], lane_axes: int = 0) -> View:
+    def rearranged(
+        self, view: View, order: Sequence[int], lane_axes: int = 0, dtype: np.dtype[Any] = FLOAT32
+    ) -> View:
         """A copy of `view`, laid out as by `allocate`. Each such copy is made once."""
-        key = (view.slot, view.layout(), tuple(order), lane_axes)
+        key = (view.slot, view.layout(), tuple(order), lane_axes, dtype)
         if (result := self.copies.get(key)) is None:
-            result = self.copies[key] = self.allocate(view.shape, order, lane_axes)
+            result = self.copies[key] = self.allocate(view.shape, order, lane_axes, dtype)
             self.copy(view, result)
         self.copied_slots += (view.slot, result.slot)
         return result

@@ -47,11 +47,11 @@ def bind_plan(binder: Binder, plan: Plan, x: View, epilogue: Epilogue, leaves: b
         shape, add_stages = plan(x.shape)
         check_room(shape, "the result")
     result = binder.allocate(shape, lane_axes=0 if leaves else len(shape) - 2)
-    x, sums = _flat(binder, x, (1,)), _flat(binder, result, (1,))
+    x, sums = flat_planes(binder, x, (1,)), flat_planes(binder, result, (1,))
     if not epilogue.fits(shape):
         add_stages(binder, x, Epilogue(), sums)
         return epilogue.after(binder, result)
-    operands = [_flat(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
+    operands = [flat_planes(binder, view.broadcast_to(shape), (0, 1)) for view in epilogue.operands]
     add_stages(binder, x, Epilogue(epilogue.operation, operands), sums)
     return result
 
@@ -65,7 +65,7 @@ def unbindable_on_error() -> Iterator[None]:
         raise UnbindableError(str(error)) from None
 
 
-def _flat(binder: Binder, view: View, steps: Shape) -> View:
+def flat_planes(binder: Binder, view: View, steps: Shape) -> View:
     """`view` with one axis of positions, copied unless that axis has one of `steps`."""
     shape = (*view.shape[:2], math.prod(view.shape[2:]))
     flat = view.reshape(shape)
