@@ -19,10 +19,14 @@ from ortlite.framework.allocator import format_bytes
 from ortlite.framework.status import Error, StatusCode, invalid_argument
 from ortlite.graph.load import load_model
 from ortlite.runtime.explain import printable
+from ortlite.runtime.session import InferenceSession
+from ortlite.tools.decoder import IDS, find_decoder
 from ortlite.tools.plot import check_plot
 
 if TYPE_CHECKING:
     from ortlite.compress import Report
+
+_SAMPLES, _PASSAGES = 2000, 32  # that `compare` uses
 
 
 def configure_compress(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +44,8 @@ def configure_compress(parser: argparse.ArgumentParser) -> None:
         type=_share,
         metavar="LOSS",
         help="the greatest loss on held-out samples (default: 0.01 of accuracy for classes, "
-        "0.08 of rank correlation for embeddings, and otherwise a relative error of 0.02)",
+        "0.08 of rank correlation for embeddings, 0.05 of perplexity for a decoder, "
+        "and otherwise a relative error of 0.02)",
     )
     parser.add_argument(
         "--int8",
@@ -75,15 +80,20 @@ def configure_compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--samples",
         type=options.parse_count,
-        default=2000,
         metavar="N",
-        help="use at most this many, chosen at random (default: %(default)s)",
+        help="use at most this many, chosen at random "
+        f"(default: {_SAMPLES}, or {_PASSAGES} passages for a decoder)",
     )
 
 
 def _add_samples(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--text", type=Path, metavar="FILE", help="samples: a sentence a line")
+    source.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="samples: a sentence a line, or for a decoder, running text",
+    )
     source.add_argument(
         "--data",
         type=Path,
@@ -111,6 +121,7 @@ def compress(arguments: argparse.Namespace) -> None:
     samples that it held out. If there is none, it writes nothing and fails.
     """
     from ortlite.compress import compress
+    from ortlite.compress.compression import FEWEST_SAMPLES
     from ortlite.compress.plot import plot_trials
     from ortlite.compress.storing import check_not_among
 
@@ -123,7 +134,7 @@ def compress(arguments: argparse.Namespace) -> None:
         report = compress(
             arguments.model,
             arguments.output,
-            _feeds(arguments, arguments.model, arguments.seed),
+            _feeds(arguments, arguments.model, arguments.seed, FEWEST_SAMPLES)[0],
             progress=progress,
             **{name: getattr(arguments, name) for name in passed.split()},
         )
@@ -140,9 +151,11 @@ def compress(arguments: argparse.Namespace) -> None:
 def compare(arguments: argparse.Namespace) -> None:
     """Show how well B agrees with A, and the speed and size of both."""
     from ortlite.compress import compare
+    from ortlite.compress.comparison import FEWEST_SAMPLES
 
-    feeds = itertools.islice(_feeds(arguments, arguments.original, 0), arguments.samples)
     with progress_bar("reading", logged=True) as progress:
+        feeds, usual = _feeds(arguments, arguments.original, 0, FEWEST_SAMPLES)
+        feeds = itertools.islice(feeds, usual if arguments.samples is None else arguments.samples)
         report = compare(
             arguments.original, arguments.other, feeds, outputs=arguments.outputs, progress=progress
         )
@@ -160,21 +173,29 @@ def _share(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.8 or 80%") from None
 
 
-def _feeds(arguments: argparse.Namespace, model: Path, seed: int) -> Iterator[dict[str, Any]]:
+def _feeds(
+    arguments: argparse.Namespace, model: Path, seed: int, fewest: int
+) -> tuple[Iterator[dict[str, Any]], int]:
+    """And how many of them are enough to compare two models."""
     from ortlite.compress.sources import arrays, files, images, text
 
     for option, source in [("tokenizer", "text"), ("preprocessor", "images")]:
         if getattr(arguments, option) and not getattr(arguments, source):
             raise invalid_argument(f"--{option} is only for --{source}")
     graph = load_model(model).graph
+    decoder = find_decoder(graph, lambda: InferenceSession(model))
     if arguments.text:
         tokenizer = arguments.tokenizer or files.beside(model, "tokenizer.json", "--tokenizer")
-        return text.text_feeds(arguments.text, tokenizer, graph, seed)
+        if decoder:
+            return text.passage_feeds(arguments.text, tokenizer, graph, seed, fewest), _PASSAGES
+        return text.text_feeds(arguments.text, tokenizer, graph, seed), _SAMPLES
     if arguments.images:
         name = "preprocessor_config.json"
         config = arguments.preprocessor or files.beside(model, name, "--preprocessor")
-        return images.image_feeds(arguments.images, config, graph, seed)
-    return arrays.array_feeds(arguments.data, graph, seed)
+        return images.image_feeds(arguments.images, config, graph, seed), _SAMPLES
+    if decoder:
+        return arrays.array_feeds(arguments.data, graph, seed, needed=[IDS]), _PASSAGES
+    return arrays.array_feeds(arguments.data, graph, seed), _SAMPLES
 
 
 def _as_json(report: Report) -> dict[str, Any]:
@@ -230,7 +251,11 @@ def _print_evidence(report: Report, samples: str, titles: tuple[str, str]) -> No
     print_table(["output", "judged as", ">loss", f"agreement on {samples}"], rows)
     print()
     before, after = report.weight_bytes
-    rows = [["one sample", *map(format_seconds, report.seconds), f"{report.speedup:.2f}x as fast"]]
+    work = "prompt and answer" if report.tokens_per_second else "one sample"
+    rows = [[work, *map(format_seconds, report.seconds), f"{report.speedup:.2f}x as fast"]]
+    if report.first_token_seconds and report.tokens_per_second:
+        rows.append(["first token", *map(format_seconds, report.first_token_seconds), ""])
+        rows.append(["tokens a second", *(f"{x:,.1f}" for x in report.tokens_per_second), ""])
     rows.append(["weights", *map(format_bytes, (before, after)), f"{after / (before or 1):.0%}"])
     if any(report.int8_weights):
         rows.append(["int8 weights", *map(str, report.int8_weights), ""])

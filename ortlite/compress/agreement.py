@@ -18,10 +18,16 @@ from ortlite.framework.status import invalid_argument
 from ortlite.graph.ir import Graph
 from ortlite.tools.bench.agreement import relative_error
 
-Kind: TypeAlias = Literal["classes", "embeddings", "values", "labels"]
+Kind: TypeAlias = Literal["classes", "embeddings", "values", "labels", "tokens"]
 
 FLOAT_KINDS = get_args(Kind)[:3]
-DEFAULT_BUDGETS = {"classes": 0.01, "embeddings": 0.08, "values": 0.02, "labels": 0.01}
+DEFAULT_BUDGETS = {
+    "classes": 0.01,
+    "embeddings": 0.08,
+    "values": 0.02,
+    "labels": 0.01,
+    "tokens": 0.05,
+}
 
 _NAMES: dict[Kind, str] = {
     "classes": "logit|prob|class",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -23,11 +24,12 @@ from ortlite.compress.sensitivity import count_rows, profile
 from ortlite.compress.storing import Changes
 from ortlite.compress.trials import Trials
 from ortlite.framework.arrays import Array
+from ortlite.tools.decoder import IDS
 from ortlite.tools.progress import Progress
 
 Training: TypeAlias = Callable[[Weights, Callable[[float], None]], Weights]
 
-_COUNTED_SAMPLES = 64
+_COUNTED_SAMPLES, _COUNTED_TEXTS = 64, 4
 _FEWER_SAMPLES = 4  # for rounding than for the fit
 
 
@@ -47,11 +49,16 @@ class Attempts:
         self._network, self._kinds, self._trials = network, judge.kinds, trials
         self._train, self._seed, self._report = train, seed, report
         self._stages = original_stages(network)
-        self._rows = count_rows(network, self._stages, samples[:_COUNTED_SAMPLES].batches())
+        counted = samples[: _COUNTED_TEXTS if network.decoder else _COUNTED_SAMPLES]
+        self._rows = self._timed_rows = count_rows(network, self._stages, counted.batches())
+        timed = samples.feeds[0]
+        if network.decoder:  # Its time goes into steps of one token.
+            self._timed_rows = [1.0] * len(self._rows)
+            timed = network.decoder.feeds(timed[IDS][0, :1])
         wanted = samples_wanted(network.layers, self._rows)
         self._batches = samples[:wanted].batches()
         self._fewer_batches = samples[: wanted // _FEWER_SAMPLES].batches()
-        self._other_cost = other_cost(network, samples.feeds[0])
+        self._other_cost = other_cost(network, timed)
         self.rounded: set[str] = set()
 
     def unpruned(self, int8: Sequence[Layer], *, keep: bool = False) -> float:
@@ -77,7 +84,7 @@ class Attempts:
         search(allocator, functools.partial(self._pruned, allocator, int8))
 
     def _gains(self, int8: Sequence[Layer]) -> bool:
-        layers, rows = self._network.layers, np.array(self._rows)
+        layers, rows = self._network.layers, np.array(self._timed_rows)
         sizes = np.array([layer.weight.size for layer in layers], float)
         zeros = np.array([np.mean(layer.weight == 0) for layer in layers])
         before, after = (
@@ -100,7 +107,11 @@ class Attempts:
             self._seed,
             measuring,
         )
-        return Allocator(profiles, self._other_cost, self._flags(int8))
+        timed = [
+            dataclasses.replace(each, rows=rows)
+            for each, rows in zip(profiles, self._timed_rows, strict=True)
+        ]
+        return Allocator(timed, self._other_cost, self._flags(int8))
 
     def _pruned(
         self, allocator: Allocator, int8: Sequence[Layer], shares: Array, *, keep: bool = False

@@ -7,12 +7,14 @@ import functools
 from ortlite.compress.judge import Judge, int8_weights, open_session, weight_bytes
 from ortlite.compress.report import Report
 from ortlite.compress.samples import Data, collect
+from ortlite.compress.tokens import sequences
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.file import Source
 from ortlite.graph.load import load_model
+from ortlite.tools.decoder import find_decoder
 from ortlite.tools.progress import Progress, silent
 
-_FEWEST_SAMPLES = 4
+FEWEST_SAMPLES = 4
 
 
 def compare(
@@ -37,10 +39,15 @@ def compare(
     present = [each.name for each in second.get_outputs()]
     if missing := [each.name for each in first.get_outputs() if each.name not in present]:
         raise invalid_argument(f"the second model has no output {missing[0]!r}; it has {present}")
-    samples = collect(data, [first, second], _FEWEST_SAMPLES)
-    judge = Judge(first, load_model(original).graph, samples, outputs)
+    graph = load_model(original).graph
+    if decoder := find_decoder(graph, lambda: first):
+        data = sequences(data, decoder)
+    samples = collect(data, [first, second], FEWEST_SAMPLES, whole=bool(decoder))
+    judge = Judge(first, graph, samples, outputs, decoder)
+    del graph
     agreements = judge.agreements(second, functools.partial(report, "comparing"))
     report("timing", 0)
     sizes = weight_bytes(original), weight_bytes(other)
     counts = int8_weights(original), int8_weights(other)
-    return Report(len(samples), agreements, judge.seconds(second), sizes, int8_weights=counts)
+    speeds = judge.speeds(second)
+    return Report(len(samples), agreements, weight_bytes=sizes, int8_weights=counts, **speeds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -18,12 +19,15 @@ from ortlite.compress.int8.products import integer_layers
 from ortlite.compress.judge import Judge, open_session
 from ortlite.compress.network import Network, Weights, read_network
 from ortlite.compress.report import Report
-from ortlite.compress.samples import Data, collect
+from ortlite.compress.samples import Data, Samples, collect
 from ortlite.compress.storing import check_output, model_with
+from ortlite.compress.tokens import sequences
 from ortlite.compress.trials import Budget, Metric, Trials
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.file import Source
+from ortlite.graph.load import load_model
 from ortlite.tools.atomic import check_destination
+from ortlite.tools.decoder import IDS, Decoder, find_decoder
 from ortlite.tools.model_file import write_model
 from ortlite.tools.progress import Progress, silent
 
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 
 FEWEST_SAMPLES = 64
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.25, 1000
+_HELD_OUT_TOKENS = 8192
 
 
 def compress(
@@ -60,6 +65,7 @@ def compress(
         source: The path of an ONNX file, its bytes, or a ModelProto. It is not changed.
         destination: The file to write, atomically.
         data: Unlabelled inputs: an iterable of feeds, or ONNX Runtime's CalibrationDataReader.
+            A decoder's feeds need only `input_ids`.
         zeros: The share of all prunable weights to make zero, whatever that loses.
         int8: Whether MatMul and Gemm run in 8-bit integers. By default a search tries that, and
             `zeros` does not. Without `zeros`, `budget` or `recover`, True prunes nothing.
@@ -79,17 +85,20 @@ def compress(
     path, report = check_destination(destination), progress or silent
     report("reading", 0)
     check_output(source, path)
-    network = read_network(source, exclude)
+    opened = functools.cache(lambda: open_session(source))
+    decoder = find_decoder(load_model(source).graph, opened)
+    network = read_network(source, exclude, decoder)
     _check_layers(network, zeros)
     is_wanted = bool(int8)
     roundable, unsuited = integer_layers(source, network) if is_wanted else ([], {})
     if int8 and not roundable:
         raise invalid_argument(f"there is nothing to quantise{_reasons(unsuited)}")
     recovery = _recovery(network) if recover else None
-    original = open_session(source)
-    samples = collect(data, [original], FEWEST_SAMPLES).shuffled(np.random.default_rng(seed))
-    held_out = min(round(_HELD_OUT_SHARE * len(samples)), _MOST_HELD_OUT)
-    judge = Judge(original, network.graph, samples[:held_out], outputs)
+    original, data = opened(), sequences(data, decoder) if decoder else data
+    samples = collect(data, [original], FEWEST_SAMPLES, whole=bool(decoder))
+    samples = samples.shuffled(np.random.default_rng(seed))
+    held_out = _count_held_out(samples, decoder)
+    judge = Judge(original, network.graph, samples[:held_out], outputs, decoder)
     samples = samples[held_out:]
     trials = Trials(source, network, judge, Budget(budget, metric, original), held_out)
     if recovery:
@@ -115,6 +124,14 @@ def compress(
         harmed = [each.view.stored for each in roundable if each.view.stored not in rounded]
         left = unsuited | dict.fromkeys(harmed, "int8 would change its results too much")
     return dataclasses.replace(trials.report(), left_in_float32=left)
+
+
+def _count_held_out(samples: Samples, decoder: Decoder | None) -> int:
+    most = _MOST_HELD_OUT
+    if decoder:  # Each of its tokens is a prediction to judge.
+        length = np.mean([feeds[IDS].size for feeds in samples.feeds])
+        most = min(most, math.ceil(_HELD_OUT_TOKENS / length))
+    return min(round(_HELD_OUT_SHARE * len(samples)), most)
 
 
 def _recovery(network: Network) -> Recovery:

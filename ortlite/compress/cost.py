@@ -29,7 +29,7 @@ class _Kernels(NamedTuple):
 
 
 # For many rows, and for one.
-_FLOAT32 = _Kernels(1, 0.05, 1.32), _Kernels(1, 0.27, 2.3)
+_FLOAT32 = _Kernels(1, 0.05, 1.32), _Kernels(1, 0.1, 1.4)
 _INT8 = _Kernels(0.25, 0.02, 0.55), _Kernels(0.25, 0.03, 0.55)
 
 
@@ -65,6 +65,9 @@ def _node_cost(node: Node, graph: Graph) -> float:
 
     results = math.prod(shape(node.outputs[0]))
     match node.op_type:
+        case "MatMul" if node.inputs[1] in graph.constants:
+            weight = shape(node.inputs[1])
+            return max(results / max(weight[-1], 1), _MANY_ROWS) * math.prod(weight[-2:])
         case "MatMul":
             return results * shape(node.inputs[0])[-1]
         case "Conv":

@@ -20,6 +20,8 @@ from ortlite.graph.load import load_model
 from ortlite.optimizer.expand.composites import spell_composites
 from ortlite.optimizer.expand.spelling import Speller, integers, respell
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
+from ortlite.optimizer.simplify.fold_branches import fold_branches
+from ortlite.tools.decoder import SWITCH, Decoder
 from ortlite.tools.rewriting import without_excluded
 from ortlite.tools.stored import product_weights, stored_weights
 
@@ -46,18 +48,25 @@ class Network:
     ends: list[str]
     left: dict[str, str]
     tied: list[Layer]
+    decoder: Decoder | None
 
     def with_weights(self, weights: Weights) -> Graph:
         return dataclasses.replace(self.graph, constants=self.graph.constants | weights)
 
 
-def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
+def read_network(
+    source: Source, exclude: Iterable[str] = (), decoder: Decoder | None = None
+) -> Network:
+    """Of a decoder, this is the part that gives a prompt's logits."""
     graph = load_model(source).graph
     proto, _ = read_proto(source, detach=True)
     products, stored = product_weights(proto), stored_weights(proto)
     allowed = without_excluded(stored, products, exclude)
     changeable = {weight.name for weight in allowed if weight.graph is proto.graph}
     changeable -= graph.defaults.keys()
+    if decoder:
+        changeable -= _unlike_in_branches(graph)
+        _keep_prompt(graph, decoder)
 
     for number, node in enumerate(graph.nodes):
         if node.op_type.startswith(_RANDOM):
@@ -81,7 +90,7 @@ def read_network(source: Source, exclude: Iterable[str] = ()) -> Network:
             elif weight.name in graph.defaults:
                 reason = "it is also a graph input, which a feed may override"
             left.setdefault(weight.name, reason)
-    return Network(graph, layers, views, _float_ends(graph, layers), left, tied)
+    return Network(graph, layers, views, _float_ends(graph, layers), left, tied, decoder)
 
 
 def downstream(graph: Graph, names: Iterable[str]) -> set[str]:
@@ -91,6 +100,31 @@ def downstream(graph: Graph, names: Iterable[str]) -> set[str]:
         if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(node.reads()):
             reached.update(filter(None, node.outputs))
     return reached
+
+
+def _unlike_in_branches(graph: Graph) -> set[str]:
+    """A merged decoder is fitted on one branch, which is right only for what both read alike."""
+    names: set[str] = set()
+    for node in graph.nodes:
+        if node.op_type == "If" and node.inputs == [SWITCH]:
+            first, second = (_value_reads(branch) for branch in node.subgraphs())
+            names.update(first - second, second - first)
+    return names
+
+
+def _value_reads(graph: Graph) -> Counter[str]:
+    readers = (node for node in graph.nodes if node.op_type != "Shape")
+    return Counter(name for node in readers for name in node.reads())
+
+
+def _keep_prompt(graph: Graph, decoder: Decoder) -> None:
+    graph.output_types = [graph.output_types[graph.outputs.index(decoder.logits)]]
+    graph.outputs = [decoder.logits]
+    if SWITCH in decoder.inputs:
+        graph.inputs.remove(SWITCH)
+        graph.constants[SWITCH] = np.array([False])
+        fold_branches(graph)
+    remove_dead_code(graph)
 
 
 def _gemm(

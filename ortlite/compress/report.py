@@ -25,7 +25,8 @@ class Trial:
 class Report:
     """A model beside the original, on samples that it was not fitted to.
 
-    Each pair has the original first. `seconds` is for one sample, in ortlite on one thread.
+    Each pair has the original first. `seconds` is for one sample, in ortlite on one thread. For a
+    decoder it is for a prompt of about 32 tokens, and as many generated after it.
     """
 
     samples: int
@@ -39,6 +40,8 @@ class Report:
     trials: list[Trial] = field(default_factory=list)
     int8_weights: tuple[int, int] = (0, 0)  # how many matrices and filters are 8-bit integers
     left_in_float32: dict[str, str] = field(default_factory=dict)  # weights, and why not in int8
+    first_token_seconds: tuple[float, float] | None = None  # of a decoder
+    tokens_per_second: tuple[float, float] | None = None  # after the first
 
     @property
     def speedup(self) -> float:

@@ -103,11 +103,16 @@ class Samples:
         return [Batch(_stacked(group), len(group)) for group in groups]
 
 
-def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Samples:
-    """Read and check the samples. Each row of a feed is one, if the model keeps rows apart."""
-    feeds = (_checked(each, number, sessions[0]) for number, each in enumerate(_iterate(data), 1))
+def collect(
+    data: Data, sessions: Sequence[InferenceSession], fewest: int, *, whole: bool = False
+) -> Samples:
+    """Read and check the samples.
+
+    Each row of a feed is one, if the model keeps rows apart, and unless `whole` says otherwise.
+    """
+    feeds = (_checked(each, number, sessions[0]) for number, each in enumerate(iterate(data), 1))
     first = list(itertools.islice(feeds, 1))
-    has_rows = bool(first) and _stacks(first[0], sessions[0])
+    has_rows = bool(first) and not whole and _stacks(first[0], sessions[0])
     # A quantised copy may take one scale for all that it is given, and must then get rows singly.
     stack = has_rows and all(_stacks(first[0], session) for session in sessions[1:])
     samples: dict[bytes, Feeds] = {}
@@ -130,14 +135,18 @@ def collect(data: Data, sessions: Sequence[InferenceSession], fewest: int) -> Sa
             samples[key] = {name: value.copy() for name, value in sample.items()}
             size += sum(value.nbytes for value in sample.values())
     if len(samples) < fewest:
-        hint = "" if has_rows or not first else " (for this model, a whole feed is one sample)"
+        hint = (
+            ""
+            if has_rows or whole or not first
+            else " (for this model, a whole feed is one sample)"
+        )
         raise invalid_argument(
             f"too few samples: {len(samples)} distinct{hint}, but {fewest} or more are needed"
         )
     return Samples(list(samples.values()), stack)
 
 
-def _iterate(data: Data) -> Iterator[Mapping[str, Any]]:
+def iterate(data: Data) -> Iterator[Mapping[str, Any]]:
     if hasattr(data, "get_next"):
         return iter(data.get_next, None)
     if isinstance(data, Mapping):

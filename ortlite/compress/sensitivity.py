@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from ortlite.compress.network import Network, Weights
 from ortlite.compress.samples import Batch
 from ortlite.compress.stages import Stages, State
 from ortlite.compress.sums import Sums
+from ortlite.compress.tokens import divergence
 from ortlite.framework.arrays import Array
 from ortlite.tools.bench.agreement import relative_error
 
@@ -67,7 +69,8 @@ def profile(
     report: Callable[[float], None],
 ) -> list[Profile]:
     work = sum(layer.weight.size * count for layer, count in zip(network.layers, rows, strict=True))
-    count = np.clip(_PROBE_WORK / max(work, 1), _FEWEST_PROBE_SAMPLES, _PROBE_SAMPLES)
+    fewest = 1 if network.decoder else _FEWEST_PROBE_SAMPLES  # Each token is a prediction.
+    count = np.clip(_PROBE_WORK // max(work, 1), fewest, _PROBE_SAMPLES)
     probe = _Probe(network, original, _first(batches[::-1], count), kinds)
     enough = max(sum(batch.size for batch in batches) // 2, 1)
     calibration = Calibration(original, None, _first(batches, enough), seed)
@@ -135,6 +138,9 @@ class _Probe:
 @np.errstate(all="ignore")
 def _error(actual: list[Array], expected: list[Array], kind: Kind | None) -> float:
     """Relative and squared. Of class scores, only the gaps between the leading ones count."""
+    if kind == "tokens":
+        mean = statistics.fmean(map(divergence, actual, expected))
+        return max(mean, 0) if mean < 100 else 100
     if kind == "classes":
         leading = [_leading(scores) for scores in expected]
         if [x.shape for x in actual] == [x.shape for x in expected]:

@@ -10,6 +10,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.status import invalid_argument
 
 _ROWS_AT_ONCE = 4096
+_RESULTS_AT_ONCE = 1 << 24  # A decoder's last layer has one for each word.
 
 
 class Sums:
@@ -36,7 +37,8 @@ class Sums:
         positions = np.unravel_index(chosen, target.shape[:-1])
         self._waiting.append((self._layer.input_rows(use, x, positions), target[positions]))
         self.rows += len(chosen)
-        if sum(len(x) for x, _ in self._waiting) >= _ROWS_AT_ONCE:
+        waiting = sum(len(x) for x, _ in self._waiting)
+        if waiting >= _ROWS_AT_ONCE or waiting * target.shape[-1] >= _RESULTS_AT_ONCE:
             self.flush()
 
     @np.errstate(all="ignore")

@@ -71,11 +71,11 @@ class Trials:
         report = dataclasses.replace(
             self._report,
             agreements=agreements,
-            seconds=self._judge.seconds(session),
             weight_bytes=(self._size, size),
             zeros=zeros,
             layers=stored,
             int8_weights=(self._int8, int8),
+            **self._judge.speeds(session),
         )
         trial = Trial(zeros, loss, budget, used <= 1, report.speedup, bool(changes.integers))
         self._trials.append(trial)

@@ -143,7 +143,7 @@ class Recovery:
             if is_layer:
                 layers.append(_relative_error(new, old))
                 continue
-            ends.append(_relative_error(new, old))
+            ends.append((_divergence if kinds.get(name) == "tokens" else _relative_error)(new, old))
             if kinds.get(name) == "embeddings" and old.ndim == 3:
                 ends.append(_relative_error(new.sum(1), old.sum(1)))
         return sum(torch.stack(errors).mean() for errors in (layers, ends) if errors)
@@ -155,6 +155,11 @@ class Recovery:
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     error = torch.nn.functional.mse_loss(actual, expected, reduction="sum")
     return error / torch.linalg.vector_norm(expected).square().clamp(min=1e-20)
+
+
+def _divergence(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    new, old = (logits.flatten(0, -2).log_softmax(-1) for logits in (actual, expected))
+    return torch.nn.functional.kl_div(new, old, reduction="batchmean", log_target=True)
 
 
 def _scales(network: Network, weights: Weights) -> Iterator[tuple[str, Array]]:

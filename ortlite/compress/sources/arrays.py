@@ -1,6 +1,6 @@
 """Samples in NumPy's files: an array for each input, with samples along the first axis."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,16 @@ from ortlite.graph.ir import Graph
 from ortlite.tools.tensor_files import read_inputs
 
 
-def array_feeds(path: Path, graph: Graph, seed: int) -> Iterator[Feeds]:
+def array_feeds(
+    path: Path, graph: Graph, seed: int, needed: Collection[str] = ()
+) -> Iterator[Feeds]:
+    """If `needed` names some inputs, the others may be missing."""
     if path.suffix.lower() not in (".npz", ".npy"):
         raise invalid_argument(f"{path}: samples must be in a .npz or .npy file")
     inputs = required_inputs(graph)
     arrays = read_inputs(path, None, inputs)
+    if needed:
+        inputs = {name: inputs[name] for name in inputs if name in needed or name in arrays}
     if missing := [name for name in inputs if not isinstance(arrays.get(name), np.ndarray)]:
         raise invalid_argument(f"{path} has no dense array for the model's input {missing[0]!r}")
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}

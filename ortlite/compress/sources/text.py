@@ -19,6 +19,7 @@ from ortlite.compress.sources.files import (
 )
 from ortlite.framework.status import invalid_argument
 from ortlite.graph.ir import Graph
+from ortlite.tools.decoder import IDS
 
 _LONGEST = 512  # tokens, unless the tokenizer or the model has a limit
 # For each input, the field of the tokenizer's result.
@@ -34,6 +35,8 @@ _SPARE_ROWS = 512  # Tables are often rounded up to a convenient size.
 _MOST_UNKNOWN = 0.2  # of the tokens
 _COVERAGE_LINES = 200
 _MOST_CHARACTERS = 200_000_000
+_PASSAGE = 256  # tokens, unless the tokenizer has a lower limit
+_MOST_RUNNING_CHARACTERS, _COVERAGE_CHARACTERS = 4_000_000, 20_000
 _NOT_PLAIN = (".csv", ".json", ".jsonl", ".tsv")
 
 
@@ -60,21 +63,51 @@ def text_feeds(path: Path, tokenizer_path: Path, graph: Graph, seed: int) -> Ite
         yield LocatedFeeds(feeds, f"line {one_of([numbers[line] for line in group])} of {path}")
 
 
-def _line_numbers(path: Path) -> dict[str, int]:
-    """The distinct lines that are not blank, and where each first is."""
+def passage_feeds(
+    path: Path, tokenizer_path: Path, graph: Graph, seed: int, fewest: int
+) -> Iterator[Feeds]:
+    """For a decoder: the text as it runs, cut into passages of one length, in a seeded order."""
+    tokenizer = _load_tokenizer(tokenizer_path)
+    _check_vocabulary(tokenizer, tokenizer_path, graph, IDS)
+    length = min((tokenizer.truncation or {}).get("max_length", _PASSAGE), _PASSAGE)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    text = _read(path, _MOST_RUNNING_CHARACTERS)
+    _check_coverage(tokenizer, tokenizer_path, [text[:_COVERAGE_CHARACTERS]])
+    whole = tokenizer.encode(text)
+    added = np.array(whole.special_tokens_mask, bool)
+    ids = np.array(whole.ids, np.int64)
+    # Each passage begins as the tokenizer begins a text.
+    opening, ids = ids[: np.argmin(added) if len(ids) else 0], ids[~added]
+    step = length - len(opening)
+    if len(ids) < fewest * step:
+        raise invalid_argument(
+            f"{path} has {len(ids):,} tokens, but a decoder needs {fewest * step:,} or more"
+        )
+    for (start,) in shuffled_groups(range(0, len(ids) - step + 1, step), 1, seed):
+        feeds = {IDS: np.concat([opening, ids[start : start + step]])[None]}
+        yield LocatedFeeds(feeds, f"the {length} tokens from number {start + 1:,} of {path}")
+
+
+def _read(path: Path, most: int) -> str:
     if path.suffix.lower() in _NOT_PLAIN:
         raise invalid_argument(
             f"{path}: its quotes, keys and other columns would be taken for text; "
             "save the sentences alone, one a line, as .txt"
         )
     with reading(path), path.open(encoding="utf-8-sig") as stream:
-        text = stream.read(_MOST_CHARACTERS)
+        text = stream.read(most)
         if stream.read(1):
             warnings.warn(
                 f"only the first {len(text):,} characters of {path} are read", stacklevel=1
             )
+    return text
+
+
+def _line_numbers(path: Path) -> dict[str, int]:
+    """The distinct lines that are not blank, and where each first is."""
     numbers: dict[str, int] = {}
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(_read(path, _MOST_CHARACTERS).split("\n"), 1):
         numbers.setdefault(line.strip(), number)
     numbers.pop("", None)
     return numbers
@@ -113,7 +146,8 @@ def _check_vocabulary(tokenizer: Any, path: Path, graph: Graph, ids: str) -> Non
     """The table that the tokens index must have a row for each, and not many more."""
     carriers = {ids}
     tokens = max(tokenizer.get_vocab().values(), default=0) + 1
-    for node in graph.nodes:
+    branches = [branch for node in graph.nodes for branch in node.subgraphs()]
+    for node in (node for each in (graph, *branches) for node in each.nodes):
         if node.op_type in ("Cast", "Identity", "Reshape") and node.inputs[0] in carriers:
             carriers.update(node.outputs)
         table = {"Gather": 0, "EmbedLayerNormalization": 2}.get(node.op_type)

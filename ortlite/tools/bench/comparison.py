@@ -4,11 +4,22 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess, Feeds, Memory
-from ortlite.tools.bench.timing import alternate
+from ortlite.tools.bench.generation import Pace, race, random_prompts
+from ortlite.tools.bench.timing import Timing, alternate
+from ortlite.tools.decoder import Decoder
 from ortlite.tools.progress import Progress, silent
+
+
+class Generation(NamedTuple):
+    """A prompt of about that many random tokens, and how many are to follow it."""
+
+    decoder: Decoder
+    prompt: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Measurement:
     error: float
     first_result_seconds: float
     memory: Memory | None
+    pace: Pace | None = None  # of a decoder, whose `seconds` are those of a whole text
 
 
 def compare(
@@ -30,9 +42,13 @@ def compare(
     threads: int,
     engines: Sequence[Engine] = (ORTLITE, ONNX_RUNTIME),
     seconds: float = 2.0,
+    generation: Generation | None = None,
     progress: Progress = silent,
 ) -> list[Measurement]:
-    """Run `feeds` in turn on each engine, in its own process, in alternation."""
+    """Run `feeds` in turn on each engine, in its own process, in alternation.
+
+    With `generation`, that is timed in their place.
+    """
     with contextlib.ExitStack() as stack:
         processes = []
         for index, engine in enumerate(engines):
@@ -40,7 +56,14 @@ def compare(
             processes.append(stack.enter_context(EngineProcess(engine, model, feeds, threads)))
         memories = [process.memory() for process in processes]
         outputs = [process.outputs() for process in processes]
-        timings = alternate([process.turn for process in processes], seconds, progress)
+        paces: Sequence[Pace | None] = [None] * len(processes)
+        if generation:
+            decoder, prompt, tokens = generation
+            contenders, prompts = [x.generate for x in processes], random_prompts(decoder, prompt)
+            paces = raced = race(decoder, contenders, prompts, tokens, seconds, progress)
+            timings = [Timing(pace.seconds, pace.speedup) for pace in raced]
+        else:
+            timings = alternate([process.turn for process in processes], seconds, progress)
     return [
         Measurement(
             process.engine.name,
@@ -49,8 +72,9 @@ def compare(
             relative_error(output, outputs[-1]),
             process.first_result_seconds,
             memory,
+            pace,
         )
-        for process, timing, output, memory in zip(
-            processes, timings, outputs, memories, strict=True
+        for process, timing, output, memory, pace in zip(
+            processes, timings, outputs, memories, paces, strict=True
         )
     ]

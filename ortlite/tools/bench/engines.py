@@ -81,9 +81,13 @@ class EngineProcess:
         """The seconds that one run takes."""
         return float(self._ask("turn"))
 
-    def run(self, feeds: Sequence[Feeds]) -> None:
-        """Run other feeds, for their effect on memory."""
-        self._ask("run", feeds)
+    def run(self, feeds: Sequence[Feeds]) -> float:
+        """The seconds that other feeds take in all, each run once."""
+        return float(self._ask("run", feeds))
+
+    def generate(self, request: worker.Request) -> worker.Generated:
+        seconds, tokens = self._ask("generate", request)
+        return seconds, tokens
 
     def memory(self) -> Memory | None:
         sizes = self._ask("memory")

@@ -18,6 +18,9 @@ from typing import Any
 
 TURN_SECONDS = 0.1
 
+Request = dict[str, Any]  # what `generate` needs
+Generated = tuple[list[float], list[int]]  # each step's seconds, and its likeliest token
+
 
 def take_turn(call: Callable[[], object]) -> float:
     """The median time of `call`, repeated for the length of a turn."""
@@ -27,6 +30,23 @@ def take_turn(call: Callable[[], object]) -> float:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median_low(times)
+
+
+def generate(session: Any, request: Request) -> Generated:
+    """A decoder's steps. Where the request's text ends, it goes on with the likeliest token."""
+    text, cache = list(request["text"]), request["cache"]
+    times, chosen = [], []
+    past: dict[str, Any] = {}
+    for first, end, feeds in request["steps"]:
+        feeds[request["ids"]][0] = text[first:end]
+        start = time.perf_counter()
+        logits, *presents = session.run([request["logits"], *cache.values()], feeds | past)
+        chosen.append(int(logits[0, -1].argmax()))
+        past = dict(zip(cache, presents, strict=True))
+        times.append(time.perf_counter() - start)
+        if len(text) == end:
+            text.append(chosen[-1])
+    return times, chosen
 
 
 def wait_until_idle() -> None:
@@ -67,9 +87,14 @@ class Worker:
         """The seconds that one run takes, on average over the feeds."""
         return take_turn(lambda: self.run(self._feeds)) / len(self._feeds)
 
-    def run(self, feeds: Sequence[Mapping[str, Any]]) -> None:
+    def run(self, feeds: Sequence[Mapping[str, Any]]) -> float:
+        start = time.perf_counter()
         for feed in feeds:
             self._session.run(None, feed)
+        return time.perf_counter() - start
+
+    def generate(self, request: Request) -> Generated:
+        return generate(self._session, request)
 
     def memory(self) -> tuple[int, int] | None:
         """Resident bytes, now and at their peak, on systems that have /proc."""
