@@ -56,7 +56,7 @@ def guard_pages(monkeypatch):
     finish, constant = Binder.finish, Binder.constant
 
     def poisoned(shape, dtype=np.float32):
-        return guarded(np.full(shape, 255 if dtype == np.uint8 else np.nan, dtype), next(sides))
+        return guarded(np.full(shape, _poison(np.dtype(dtype)), dtype), next(sides))
 
     def moved(array):
         is_plain = type(array) is np.ndarray and array.flags.c_contiguous
@@ -87,3 +87,7 @@ def guard_pages(monkeypatch):
     )
     monkeypatch.setattr(Workspaces, "run", run)
     monkeypatch.setattr(Packing, "allocate", staticmethod(poisoned))
+
+
+def _poison(dtype):
+    return np.iinfo(dtype).max if dtype.kind in "iu" else np.nan
