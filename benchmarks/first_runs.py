@@ -28,7 +28,7 @@ def first_runs(
 
     The contenders whose numbers are in `rehearsed` run them all beforehand.
     """
-    sessions = [_session(*contender) for contender in contenders]
+    sessions = [new_session(*contender) for contender in contenders]
     for number in rehearsed:
         for each in feeds:
             sessions[number].run(None, each)
@@ -44,8 +44,8 @@ def first_runs(
     return Runs(np.array(rounds[WARM_UP:]), error)
 
 
-def _session(engine: Engine, model: Path):
+def new_session(engine: Engine, model: Path, threads: int = 1):
     module = importlib.import_module(engine.module)
     options = module.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     return module.InferenceSession(str(model), options)

@@ -93,7 +93,8 @@ def pruned(
 def _weights(graph: onnx.GraphProto, op_types: Collection[str]) -> list[onnx.TensorProto]:
     tensors = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) > 1}
     found = {}
-    for node in graph.node:
+    branches = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    for node in (node for each in (graph, *branches) for node in each.node):
         if node.op_type in ("Transpose", "Identity") and node.input[0] in tensors:
             tensors[node.output[0]] = tensors[node.input[0]]
         elif node.op_type in op_types:
