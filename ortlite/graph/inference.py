@@ -12,6 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from ortlite.framework.status import invalid_graph
+from ortlite.graph.extensions import extension_facts
 from ortlite.graph.facts import ITEM_TYPES, Facts, Items, Operands, Sizes, Symbol, Unknown
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.graph.item_rules import infer_items
@@ -72,8 +73,10 @@ def infer_node(node: Node, facts: Mapping[str, Facts]) -> list[Facts]:
     inputs = [facts[name] if name else None for name in node.inputs]
     input_types = [each.type if each else UNKNOWN for each in inputs]
     if (schema := find_schema(node.domain, node.op_type, node.version)) is None:
-        first = Facts(extension_type(node, input_types))
-        return [first if index == 0 else _NOTHING for index in range(len(node.outputs))]
+        known = extension_facts(Operands(node, inputs)) or [
+            Facts(extension_type(node, input_types))
+        ]
+        return (known + [_NOTHING] * len(node.outputs))[: len(node.outputs)]
     if not node.domain and node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
         bind_inputs(node, schema, input_types)
         return _infer_control_flow(node, [each or _NOTHING for each in inputs], facts)

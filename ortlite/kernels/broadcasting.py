@@ -8,9 +8,11 @@ from ortlite.graph.ir import Node
 _ONE_WAY = {
     ("", "LayerNormalization"),
     ("", "RMSNormalization"),
+    ("", "SimplifiedLayerNormalization"),
     ("com.microsoft", "BiasGelu"),
     ("com.microsoft", "FastGelu"),
     ("com.microsoft", "SkipLayerNormalization"),
+    ("com.microsoft", "SkipSimplifiedLayerNormalization"),
 }
 
 

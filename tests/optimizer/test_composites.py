@@ -127,7 +127,7 @@ def test_rotary_embedding(interleaved):
         ),
     ]:
         rows = check("RotaryEmbedding", *operands, interleaved=interleaved, **attributes)
-        assert stays_whole(rows, "RotaryEmbedding") == bool(interleaved)
+        assert kernels(rows)[-2:] == ["Sub", "Add"]
 
 
 @pytest.mark.parametrize(

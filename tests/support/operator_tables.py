@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ortlite.graph.extensions import INTERNAL
 from ortlite.graph.ir import Node
 from ortlite.kernels import registry
 from ortlite.kernels.device.operators import find_operator
@@ -30,7 +31,8 @@ def _families():
     return {
         "Sparse": registry.operators("sparse"),
         "Generated": {("", op_type) for op_type in (*translation.OPERATORS, *views, *FUSED)}
-        | composites._SPELLINGS.keys(),
+        | composites._SPELLINGS.keys()
+        | {("com.microsoft", "GatherBlockQuantized")},
         "Device": {
             (domain, op_type)
             for domain, op_type in plain
@@ -56,7 +58,7 @@ def _abridged(names):
 def support():
     """From ortlite's registries alone, so it does not depend on the release of onnx."""
     families = _families()
-    operators = sorted(families["NumPy"] | families["Reference"])
+    operators = sorted(x for x in families["NumPy"] | families["Reference"] if x[0] != INTERNAL)
     sections = []
     for domain in dict.fromkeys(domain for domain, _ in operators):
         rows = [

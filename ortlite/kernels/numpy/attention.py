@@ -21,12 +21,12 @@ def split_heads(x: Array, heads: int) -> Array:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-def _merge_heads(x: Array) -> Array:
+def merge_heads(x: Array) -> Array:
     batch, heads, tokens, size = x.shape
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * size)
 
 
-def _shared_product(a: Array, b: Array) -> Array:
+def shared_product(a: Array, b: Array) -> Array:
     """a @ b for each head, where each head of b serves a group of neighbouring heads of a."""
     batch, heads, rows, inner = a.shape
     if len(b) != batch or heads % b.shape[1] or b.shape[2] != inner:
@@ -75,7 +75,7 @@ def attention(
         visible = visible & (position - keys <= left_window_size)
 
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    raw = _shared_product(q * scale, k.swapaxes(2, 3))
+    raw = shared_product(q * scale, k.swapaxes(2, 3))
     capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
     biased = capped
     if mask is not None:
@@ -86,9 +86,9 @@ def attention(
         biased = np.where(visible, biased, -np.inf)
     weights = softmax(biased)
     weights[biased.max(-1, initial=-np.inf) == -np.inf] = 0  # a query that sees nothing gives zeros
-    y = _shared_product(weights, v).astype(q.dtype, copy=False)
+    y = shared_product(weights, v).astype(q.dtype, copy=False)
     scores = (raw, capped, biased, weights)[qk_matmul_output_mode]
-    return y if query.ndim == 4 else _merge_heads(y), k, v, scores
+    return y if query.ndim == 4 else merge_heads(y), k, v, scores
 
 
 def _as_bias(mask: Array, keys: int, dtype: np.dtype[np.floating]) -> Array:
@@ -128,4 +128,4 @@ def rotary_embedding(
     y = heads.copy("K")
     y[..., real] = cos * heads[..., real] - sin * heads[..., imaginary]
     y[..., imaginary] = sin * heads[..., real] + cos * heads[..., imaginary]
-    return y if x.ndim == 4 else _merge_heads(y)
+    return y if x.ndim == 4 else merge_heads(y)

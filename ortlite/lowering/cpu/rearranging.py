@@ -18,6 +18,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.layout.gathering import gather_elements
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.dispatch import PreparedNode
+from ortlite.kernels.numpy.decoders import check_cache
 from ortlite.kernels.numpy.padding import pad_margins
 from ortlite.lowering.cpu.grouped_heads import with_repeats
 from ortlite.lowering.cpu.view_rules import reshaped, selected
@@ -26,12 +27,13 @@ from ortlite.plan.pending import items_of, now
 from ortlite.plan.views import EMPTY, UnbindableError, View, check_room
 
 _NO_BYTES = np.dtype([])
+_ZERO = np.zeros((), np.float32)
 
 
 def rearranging_pattern(node: Node) -> Pattern | None:
-    """None for Concat, which may move its inputs, and for Pad, which reads a parameter's memory."""
+    """None for Concat, which may move its inputs, and for those that fill from a constant."""
     form = (node.op_type, node.version, len(node.outputs), repr(node.attributes))
-    return None if node.op_type in ("Concat", "Pad") else Pattern(form)
+    return None if node.op_type in ("AppendToCache", "Concat", "Pad") else Pattern(form)
 
 
 def rearrange(
@@ -41,6 +43,8 @@ def rearrange(
     node, (view, *parameters) = prepared.node, inputs
     if node.op_type == "Concat":
         return [_concatenate(binder, inputs, node.attributes.get("axis", 1))]
+    if node.op_type == "AppendToCache":
+        return [_append(binder, *inputs)]
     if node.op_type == "Pad":
         return [_pad(binder, view, *_padding(node, view.ndim, parameters))]
     if node.op_type == "Gather":
@@ -143,6 +147,27 @@ def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
     for part in _rejoined(parts, axis):
         place(part, result.narrow(axis, start, part.shape[axis]))
         start += part.shape[axis]
+    return result
+
+
+def _append(binder: Binder, past: View, new: View, starts: Array, length: Array) -> View:
+    places, (count, *_) = items_of(starts), items_of(length)
+    try:
+        check_cache(past.shape, new.shape, places, count)
+    except ValueError as error:
+        raise UnbindableError(str(error)) from None
+    check_room(shape := (*new.shape[:2], count, new.shape[3]), "a cache")
+    result = binder.allocate(shape)
+    together = len(places) if all(place == places[0] for place in places) else 1
+    for first in range(0, len(places), together):
+        start, end = places[first], places[first] + new.shape[2]
+        old, added, rows = (view.narrow(0, first, together) for view in (past, new, result))
+        if start:
+            binder.copy(old.narrow(2, 0, start), rows.narrow(2, 0, start))
+        binder.copy(added, rows.narrow(2, start, new.shape[2]))
+        if end < count:
+            rest = rows.narrow(2, end, count - end)
+            binder.copy(binder.constant(_ZERO).broadcast_to(rest.shape), rest)
     return result
 
 

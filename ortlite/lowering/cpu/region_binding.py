@@ -62,7 +62,7 @@ class RegionBinder:
         self._only_joined = data - {
             name
             for node, names in self._nodes.data_inputs.items()
-            for name in names
+            for name in names[node.op_type == "AppendToCache" :]
             if node.op_type != "Concat"
         }
         self._computed_data = data - self._constants.keys()

@@ -36,9 +36,9 @@ def attention(
 ) -> tuple[str, str, str]:
     require(not any(cache) and max(left_window_size, right_window_size) < 0)
     emit.require_float32(query, key, value)
-    q = _split_heads(emit, query, q_num_heads)
-    k, v = (_split_heads(emit, _same_batch(emit, x, query), kv_num_heads) for x in (key, value))
-    scores = emit("MatMul", q, emit("Transpose", _shared(emit, k, q), perm=[0, 1, 3, 2]))
+    q = split_heads(emit, query, q_num_heads)
+    k, v = (split_heads(emit, _same_batch(emit, x, query), kv_num_heads) for x in (key, value))
+    scores = emit("MatMul", q, emit("Transpose", shared_heads(emit, k, q), perm=[0, 1, 3, 2]))
     if scale is None:
         root = emit("Sqrt", emit("Cast", emit.size(q, 3), to=TensorProto.FLOAT))
     scores = emit("Mul", scores, emit("Reciprocal", root) if scale is None else scale)
@@ -53,8 +53,8 @@ def attention(
         queries = emit("Unsqueeze", queries, integers(1))
         scores = emit("Where", emit("Greater", emit.positions(k, 2), queries), -math.inf, scores)
     weights = _softmax_or_zeros(emit, scores) if mask else emit("Softmax", scores)
-    y = emit("MatMul", weights, _shared(emit, v, q))
-    return _heads_like(emit, y, query), k, v
+    y = emit("MatMul", weights, shared_heads(emit, v, q))
+    return heads_like(emit, y, query), k, v
 
 
 def multi_head_attention(
@@ -132,22 +132,27 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> str:
     emit.require_float32(x, cos, sin)
-    heads = _split_heads(emit, x, num_heads)
+    heads = split_heads(emit, x, num_heads)
     size = emit.fixed_size(heads, 3)
     width = rotary_embedding_dim or size
     half = width // 2
-    require(0 < 2 * half == width <= size and not interleaved)
+    require(0 < 2 * half == width <= size)
     require(all(emit.fixed_size(cache, -1) == half for cache in (cos, sin)))
     if positions:
         cos, sin = emit("Gather", cos, positions), emit("Gather", sin, positions)
     cos, sin = (emit("Unsqueeze", cache, integers(-3)) for cache in (cos, sin))
     real, imaginary, rest = _cut(emit, heads, half, half)
+    if interleaved:
+        real, imaginary = (emit.slice(heads, first, width, 2) for first in (0, 1))
     times = functools.partial(emit.one_way, "Mul")
     parts = [
         emit("Sub", times(real, cos), times(imaginary, sin)),
         emit("Add", times(real, sin), times(imaginary, cos)),
     ]
-    return _heads_like(emit, emit("Concat", *parts, *[rest] * (width < size), axis=3), x)
+    if interleaved:
+        pairs = emit("Concat", *[emit("Unsqueeze", part, integers(4)) for part in parts], axis=4)
+        parts = [emit.reshape(pairs, 0, 0, 0, width)]
+    return heads_like(emit, emit("Concat", *parts, *[rest] * (width < size), axis=3), x)
 
 
 def _cut(emit: Speller, x: str, *lengths: int) -> list[str]:
@@ -156,7 +161,7 @@ def _cut(emit: Speller, x: str, *lengths: int) -> list[str]:
     return [emit.slice(x, start, end) for start, end in itertools.pairwise(edges)]
 
 
-def _split_heads(emit: Speller, x: str, heads: int) -> str:
+def split_heads(emit: Speller, x: str, heads: int) -> str:
     """[batch, tokens, hidden] as [batch, heads, tokens, size]. Rank 4 is so already."""
     if len(emit.shape(x)) == 4:
         return x
@@ -172,14 +177,14 @@ def _same_batch(emit: Speller, x: str, query: str) -> str:
     return emit.reshape(x, emit.size(query, 0), *[0] * (len(emit.shape(x)) - 1))
 
 
-def _heads_like(emit: Speller, y: str, model: str) -> str:
+def heads_like(emit: Speller, y: str, model: str) -> str:
     if len(emit.shape(model)) == 4:
         return y
     hidden = emit("Mul", emit.size(y, 1), emit.size(y, 3))
     return emit.reshape(emit("Transpose", y, perm=[0, 2, 1, 3]), 0, 0, hidden)
 
 
-def _shared(emit: Speller, x: str, query: str) -> str:
+def shared_heads(emit: Speller, x: str, query: str) -> str:
     """Each head of keys or values, repeated for the heads of the query that it serves."""
     if emit.shape(x)[1] == emit.shape(query)[1]:
         return x

@@ -13,6 +13,7 @@ from onnx import TensorProto
 from ortlite.graph.facts import require
 from ortlite.graph.ir import Graph
 from ortlite.kernels.numpy.microsoft import DOMAIN as MICROSOFT
+from ortlite.optimizer.expand import decoders
 from ortlite.optimizer.expand.attention import (
     attention,
     multi_head_attention,
@@ -101,13 +102,18 @@ _SPELLINGS: dict[tuple[str, str], Spelling] = {
     ("", "Attention"): attention,
     ("", "Einsum"): einsum,
     ("", "RotaryEmbedding"): rotary_embedding,
+    ("", "SimplifiedLayerNormalization"): decoders.simplified_normalization,
     (MICROSOFT, "Attention"): projected_attention,
     (MICROSOFT, "BiasGelu"): _gelu,
     (MICROSOFT, "EmbedLayerNormalization"): _embed_layer_normalization,
     (MICROSOFT, "FastGelu"): functools.partial(_gelu, approximate="tanh"),
     (MICROSOFT, "FusedMatMul"): _fused_matmul,
     (MICROSOFT, "Gelu"): _gelu,
+    (MICROSOFT, "GroupQueryAttention"): decoders.group_query_attention,
+    (MICROSOFT, "MatMulNBits"): decoders.low_bit_product,
     (MICROSOFT, "MultiHeadAttention"): multi_head_attention,
     (MICROSOFT, "QuickGelu"): _quick_gelu,
+    (MICROSOFT, "RotaryEmbedding"): decoders.rotary_embedding_by_position,
     (MICROSOFT, "SkipLayerNormalization"): _skip_layer_normalization,
+    (MICROSOFT, "SkipSimplifiedLayerNormalization"): decoders.skip_simplified_normalization,
 }

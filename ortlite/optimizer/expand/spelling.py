@@ -32,6 +32,22 @@ class Speller(Emitter):
             self.facts[name] = Facts.of_constant(self.graph.constants[name])
         self.facts.update(zip(node.outputs, infer_node(node, self.facts), strict=True))
 
+    def node(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        written_as: str = "",
+        version: int = 1,
+    ) -> str:
+        """Add a node that the emitter's opset lacks."""
+        output = self.graph.fresh_name(f"{self.stem}/{op_type}")
+        node = Node(op_type, list(inputs), [output], dict(attributes), domain, version, output)
+        node.written_as = written_as
+        self.add(node)
+        return output
+
     def dtype(self, name: str) -> np.dtype[Any] | None:
         return self.facts[name].type.dtype if name else None
 
@@ -61,9 +77,10 @@ class Speller(Emitter):
         kept = (size or self.size(name, axis) for axis, size in enumerate(sizes))
         return self("Reshape", name, self.vector(*kept), allowzero=1)
 
-    def slice(self, name: str, start: int | str, end: int | str, step: int = 1) -> str:
-        """Along the last axis."""
-        return self("Slice", name, *map(self.vector, (start, end, -1, step)))
+    def slice(
+        self, name: str, start: int | str, end: int | str, step: int = 1, axis: int = -1
+    ) -> str:
+        return self("Slice", name, *map(self.vector, (start, end, axis, step)))
 
     def sum(self, first: str, *others: str) -> str:
         """Of those that are not left out."""

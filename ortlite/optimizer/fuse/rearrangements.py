@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortlite.graph.extensions import INTERNAL
 from ortlite.graph.ir import Graph, Node
+from ortlite.optimizer.rewriting import is_float32
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Transpose", "Slice", "Split", "Expand")
@@ -14,6 +16,8 @@ _COPIES = ("GatherElements", "Tile")
 
 def rearranged_inputs(node: Node, graph: Graph) -> list[str]:
     """The inputs whose elements the node rearranges; none if it does something else."""
+    if node.domain == INTERNAL and node.op_type == "AppendToCache":
+        return node.inputs[:2] if is_float32(node.inputs[:2], graph) else []
     if node.domain or not node.inputs:
         return []
     if (dtype := graph.type_of(node.inputs[0]).dtype) != np.float32:

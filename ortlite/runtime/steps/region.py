@@ -172,6 +172,6 @@ def _row(node: KernelNode, graph: Graph) -> ExplainRow:
         main.kind if main else "dense",
         weights=(*packed, *others),
         density=main.density if main else None,
-        weight_bytes=sum(weight.nbytes for weight in [*packed.values(), *others.values()]),
+        weight_bytes=sum(weight.nbytes for weight in [*set(packed.values()), *others.values()]),
         reason=node.operation.reason + (f"; fuses {', '.join(fused)}" if len(fused) > 1 else ""),
     )

@@ -49,8 +49,10 @@ class Twin:
                 weights = node.operation.unpacked()
                 self.lacks_weights = obstacle is Obstacle.EMPTY and bool(weights)
                 if self.lacks_weights:  # They reach no result, so only their shapes are kept.
-                    zero = np.float32(0)
-                    weights = {name: np.broadcast_to(zero, w.shape) for name, w in weights.items()}
+                    weights = {
+                        name: np.broadcast_to(np.zeros((), w.dtype), w.shape)
+                        for name, w in weights.items()
+                    }
                 constants = {**graph.constants, **node.literals, **weights}
                 graph = dataclasses.replace(graph, nodes=node.origin, constants=constants)
         steps = [
