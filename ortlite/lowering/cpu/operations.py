@@ -26,7 +26,9 @@ from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.weights import is_finite, skips_absent
+from ortlite.lowering.cpu.low_bits import LowBitProduct, low_bit_lookup
 from ortlite.lowering.cpu.sparse_rows import store_weights_by_rows
+from ortlite.lowering.cpu.tied_tables import share_tied_tables
 from ortlite.optimizer.fuse.fusion import fused, weight_position
 from ortlite.optimizer.narrow_weights import widen_weights
 from ortlite.optimizer.settings import Settings
@@ -42,6 +44,7 @@ def lower_to_cpu(graph: Graph, settings: Settings) -> None:
     graph.nodes = [new for node in graph.nodes for new in lowering.lower(node)]
     widen_weights(graph)
     store_weights_by_rows(graph)
+    share_tied_tables(graph)
     remove_dead_code(graph)
 
 
@@ -83,6 +86,10 @@ class _Lowering:
 
     def _operation(self, node: FusedNode) -> Operation:
         match node.work, node.expression:
+            case Work.PRODUCT, None if node.op_type == "MatMulNBits":
+                return _with_epilogue(LowBitProduct(node, self._graph), node)
+            case Work.LOOKUP, None if node.op_type == "GatherBlockQuantized":
+                return low_bit_lookup(node, self._graph)
             case Work.PRODUCT, None:
                 return _with_epilogue(self._product(node), node)
             case Work.CONVOLUTION, None:
