@@ -86,6 +86,10 @@ class Code:
         """The same for the address of integers."""
         return self.pointer_at(self.integer(name)).as_integers(dtype)
 
+    def elements(self, dtype: np.dtype[Any]) -> Pointer[Any]:
+        """The next argument, the address of floats or of integers."""
+        return self.integers(dtype) if dtype.kind in "iu" else self.floats(dtype)
+
     def pointer_at(self, address: Int) -> Pointer[Int]:
         return Pointer(self.builder, self.builder.inttoptr(address.raw, POINTER), np.int64, Int)
 
@@ -96,6 +100,11 @@ class Code:
         """`value` in every lane."""
         zeros = ir.Constant(ir.VectorType(F32, lanes or self.lanes), None)
         return Float(self.builder, zeros).filled(value)
+
+    def integer_vector(self, value: Int | int, lanes: int | None = None) -> Int:
+        """The low 32 bits of `value` in every lane."""
+        zeros = ir.Constant(ir.VectorType(I32, lanes or self.lanes), None)
+        return Int(self.builder, zeros).filled(value)
 
     def lane_numbers(self) -> Int:
         """The vector 0, 1, 2..."""

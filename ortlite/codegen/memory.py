@@ -36,7 +36,8 @@ N = TypeVar("N", Int, Float)
 class Pointer(Value, Generic[N]):
     """The address of floats or integers. Narrow ones are widened as they are loaded.
 
-    float16 and bfloat16 load as float32, and a store rounds to the nearest, ties to even.
+    float16 and bfloat16 load as float32, and a store rounds to the nearest, ties to even. A float
+    that is stored as an integer is cut toward zero.
     """
 
     def __init__(self, builder: ir.IRBuilder, raw: Any, dtype: npt.DTypeLike, kind: type[N]):
@@ -94,13 +95,18 @@ class Pointer(Value, Generic[N]):
             raw = intrinsic(self.builder, f"masked.load.{type_suffix(kind)}.p0", kind, operands)
         return self._widened(raw, ir.VectorType(I32, lanes))
 
-    def store(self, vector: N, mask: Mask | None = None) -> None:
+    def store(self, vector: N | Float, mask: Mask | None = None) -> None:
         raw = self._narrowed(vector)
         if mask is None:
             self.builder.store(raw, self.raw, align=1)
         else:
             name = f"masked.store.{type_suffix(raw.type)}.p0"
             intrinsic(self.builder, name, VOID, [raw, self.raw, I32(1), mask.raw])
+
+    def load_floats(self, lanes: int, mask: Mask | None = None) -> Float:
+        """As `load`, with integers converted."""
+        vector = self.load(lanes, mask)
+        return vector.to_float() if isinstance(vector, Int) else vector
 
     def gather(self, offsets: Int, mask: Mask) -> N:
         """The elements at a vector of offsets, 0 where `mask` is off. Slow on most processors."""
@@ -165,6 +171,8 @@ class Pointer(Value, Generic[N]):
         return self._kind(self.builder, raw)
 
     def _narrowed(self, value: Value) -> Any:
+        if isinstance(value, Float) and self._kind is Int:
+            value = value.to_int()
         if isinstance(value, Float):
             return to_half(value, self.dtype) if self._is_half else value.raw
         kind = ir.VectorType(self._element, value.lanes) if value.lanes else self._element

@@ -26,12 +26,12 @@ class Target:
         return feature in self.features and host_features().get(feature, False)
 
 
-_AVX2_FEATURES = frozenset({"avx2", "f16c"})
-_AVX512_FEATURES = _AVX2_FEATURES | {"avx512f"}
+_AVX2_FEATURES = frozenset({"avx2", "avxvnni", "f16c"})
+_AVX512_FEATURES = _AVX2_FEATURES | {"avx512f", "avx512bw", "avx512vbmi", "avx512vnni"}
 
 AVX512 = Target("avx512", 16, 32, dense_rows=6, dense_vectors=4, features=_AVX512_FEATURES)
 AVX2 = Target("avx2", 8, 16, dense_rows=6, dense_vectors=2, features=_AVX2_FEATURES)
-NEON = Target("neon", 4, 32, dense_rows=6, dense_vectors=4)
+NEON = Target("neon", 4, 32, dense_rows=6, dense_vectors=4, features=frozenset({"dotprod"}))
 TARGETS = (AVX512, AVX2, NEON)
 
 _override: Target | None = None

@@ -223,6 +223,9 @@ class Int(Number):
     def __or__(self, other: Int | int) -> Int:
         return self._arithmetic("or_", other)
 
+    def __xor__(self, other: Int | int) -> Int:
+        return self._arithmetic("xor", other)
+
     def __lshift__(self, other: Int | int) -> Int:
         return self._arithmetic("shl", other)
 
@@ -310,6 +313,10 @@ class Float(Number):
     def round(self) -> Float:
         """To the nearest integer, ties to even."""
         return self._call("rint")
+
+    def to_int(self) -> Int:
+        """Toward zero, in 32 bits. What does not fit gives any value."""
+        return Int(self.builder, self.builder.fptosi(self.raw, self.retyped(I32)))
 
     def as_bits(self) -> Int:
         """The 32-bit integer vector that has these bits."""

@@ -1,0 +1,150 @@
+"""Vectors of bytes. An integer vector holds four in each lane, a quad, with the first lowest."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from ortlite.codegen.target import current_target
+from ortlite.codegen.values import Int, Mask, intrinsic, splat
+
+QUAD = 4
+PAIR_LIMIT = 128  # 255 times this fits in 16 bits
+_I8, _I16 = ir.IntType(8), ir.IntType(16)
+_SEGMENT = 16  # bytes; the quick shuffles stay within one
+
+
+class Dot(enum.Enum):
+    """How the current target multiplies quads. The values are for explain()."""
+
+    VNNI = "VNNI"  # of AVX-512, or AVX-VNNI
+    PAIRS = "16-bit pairs"  # AVX2 or AVX-512BW
+    NEON = "NEON's dot product"
+    PORTABLE = "portable arithmetic"
+
+    @classmethod
+    def current(cls) -> Dot:
+        has, lanes = current_target().has, current_target().lanes
+        if lanes == 4:
+            return cls.NEON if has("dotprod") else cls.PORTABLE
+        if has("avx512vnni") or (lanes == 8 and has("avxvnni")):
+            return cls.VNNI
+        return cls.PAIRS if has("avx512bw" if lanes == 16 else "avx2") else cls.PORTABLE
+
+    @property
+    def feature_type(self) -> np.dtype[Any]:
+        """Of one side's bytes. The other side, the weights, is signed."""
+        return np.dtype(np.uint8 if self in (Dot.VNNI, Dot.PAIRS) else np.int8)
+
+    @property
+    def limits_pairs(self) -> bool:
+        """If so, the first two weights of a quad, and the last two, may add up to ±PAIR_LIMIT."""
+        return self is Dot.PAIRS
+
+
+def dot(total: Int, features: Int, weights: Int) -> Int:
+    """`total` plus, in each lane, the four products of two quads. It is exact modulo 2**32."""
+    builder, lanes, kind = total.builder, total.lanes, total.raw.type
+    operands = [_as(features, _I8), _as(weights, _I8)]
+    match Dot.current():
+        case Dot.VNNI:
+            name = f"x86.avx512.vpdpbusd.{32 * lanes}"
+        case Dot.NEON:
+            name = "aarch64.neon.sdot.v4i32.v16i8"
+        case Dot.PAIRS:
+            name = "x86.avx2.{}" if lanes == 8 else "x86.avx512.{}.512"
+            first, second = (
+                ("pmadd.ub.sw", "pmadd.wd") if lanes == 8 else ("pmaddubs.w", "pmaddw.d")
+            )
+            pairs = intrinsic(builder, name.format(first), ir.VectorType(_I16, 2 * lanes), operands)
+            ones = splat(builder, _I16(1), 2 * lanes)
+            return total + total.like(intrinsic(builder, name.format(second), kind, [pairs, ones]))
+        case Dot.PORTABLE:
+            even, odd = (
+                total.like(builder.bitcast(builder.mul(a, b), kind))
+                for a, b in zip(_widened(features), _widened(weights), strict=True)
+            )
+            return total + ((even << 16) >> 16) + (even >> 16) + ((odd << 16) >> 16) + (odd >> 16)
+    return total.like(intrinsic(builder, name, kind, [total.raw, *operands]))
+
+
+def as_features(stored: Int, dtype: np.dtype[Any]) -> Int:
+    """Bytes of `dtype` as `dot` takes them, which adds `feature_offset` to each."""
+    return stored ^ -0x7F7F7F80 if feature_offset(dtype) else stored
+
+
+def feature_offset(dtype: np.dtype[Any]) -> int:
+    return int(np.iinfo(Dot.current().feature_type).min - np.iinfo(dtype).min)
+
+
+def dealt(row: Int) -> Int:
+    """The quads in the order from which `interleaved` gives them back in theirs."""
+    segments = row.lanes // QUAD
+    return row.shuffle(row, [lane % QUAD * segments + lane // QUAD for lane in range(row.lanes)])
+
+
+def interleaved(rows: Sequence[Int]) -> list[Int]:
+    """Four `dealt` rows of bytes as four vectors of quads, each quad with a byte of every row."""
+    front, back = _zipped(rows[0], rows[1], _I8), _zipped(rows[2], rows[3], _I8)
+    return [*_zipped(front[0], back[0], _I16), *_zipped(front[1], back[1], _I16)]
+
+
+def has_bit(quads: Int, bit: Int) -> Mask:
+    """For each byte, whether it has the one bit that every byte of `bit` has."""
+    builder, masked = quads.builder, _as(quads & bit, _I8)
+    return Mask(builder, builder.icmp_signed("!=", masked, ir.Constant(masked.type, None)))
+
+
+def select_bytes(mask: Mask, chosen: Int, otherwise: Int) -> Int:
+    return _like(chosen, chosen.builder.select(mask.raw, _as(chosen, _I8), _as(otherwise, _I8)))
+
+
+def looks_up_bytes() -> bool:
+    return current_target().has("avx512vbmi") and Dot.current() is Dot.VNNI
+
+
+def look_up_bytes(table: Int, picks: Int) -> Int:
+    """The bytes of `table` that those of `picks` number. Only if `looks_up_bytes`."""
+    operands = [_as(table, _I8), _as(picks, _I8)]
+    name = "x86.avx512.permvar.qi.512"
+    return _like(picks, intrinsic(picks.builder, name, operands[0].type, operands))
+
+
+def zipped_bytes(rows: Sequence[Int]) -> Int:
+    """Four short rows of bytes as one vector of quads, each quad with a byte of every row."""
+    whole = Int.joined(rows)
+    each, length = whole.like(_as(whole, _I8)), whole.lanes
+    picks = [n % QUAD * length + n // QUAD for n in range(QUAD * length)]
+    return _like(whole, each.shuffle(each, picks).raw)
+
+
+def _as(quads: Int, element: ir.IntType) -> Any:
+    return quads.builder.bitcast(
+        quads.raw, ir.VectorType(element, 32 * quads.lanes // element.width)
+    )
+
+
+def _like(model: Int, raw: Any) -> Int:
+    return model.like(model.builder.bitcast(raw, model.raw.type))
+
+
+def _widened(quads: Int) -> tuple[Any, Any]:
+    """The even bytes and the odd ones, with their signs, in 16 bits."""
+    builder, words = quads.builder, _as(quads, _I16)
+    eight = splat(builder, _I16(8), 2 * quads.lanes)
+    return builder.ashr(builder.shl(words, eight), eight), builder.ashr(words, eight)
+
+
+def _zipped(a: Int, b: Int, element: ir.IntType) -> list[Int]:
+    """Elements of each in turn: from the lower half of every segment, and from the upper."""
+    first, second = (a.like(_as(each, element)) for each in (a, b))
+    count, length = first.lanes, 8 * _SEGMENT // element.width
+    lower = [n - n % length + n % length // 2 + n % 2 * count for n in range(count)]
+    return [
+        _like(a, first.shuffle(second, [pick + half for pick in lower]).raw)
+        for half in (0, length // 2)
+    ]
