@@ -10,14 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
+from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS, REDUCTIONS
 from ortlite.kernels.cpu.elementwise.totals import LongSum, Total, in_runs
-from ortlite.kernels.cpu.tiling import LINE, PANEL
+from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
+from ortlite.plan.views import FLOAT32
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
@@ -40,6 +44,7 @@ class Form(NamedTuple):
     inner: Inner
     collapsed: bool  # The result has length 1 along the inner axis.
     padded: bool  # Its rows have room for whole vectors. A masked store is slow with AVX2.
+    types: tuple[np.dtype[Any], ...] = ()  # as the result and the operands are stored; or float32
 
 
 class _Position(NamedTuple):
@@ -64,8 +69,8 @@ class _Loops:
     def __init__(self, code: Code, terms: tuple[Term, ...], form: Form) -> None:
         self.code, self.terms, self.form = code, terms, form
         self.rows, self.lanes, self.literals = code.integer(), code.integer(), code.floats()
-        self.result = (code.floats(), code.integer())
-        self.operands = [(code.floats(), code.integer()) for _ in form.operands]
+        types = form.types or (FLOAT32,) * (1 + len(form.operands))
+        self.result, *self.operands = [(code.elements(dtype), code.integer()) for dtype in types]
         self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
         # With one vector at a time, each step of a formula would wait for the one before.
         self.most_vectors = code.target.registers // 8 if len(terms) <= _LONG_FORMULA else 1
@@ -87,7 +92,7 @@ class _Loops:
                 self.literal_only.add(index)
             elif not self.moving.isdisjoint(arguments):
                 self.moving.add(index)
-        self.saved = self._term_to_save()
+        self.saved = self._term_to_save() if types[0] == FLOAT32 else None
 
     def write(self) -> None:
         for start, known in self._outer_loop():
@@ -238,20 +243,21 @@ class _Loops:
         row = start + here.row * row_stride
         if self.form.operands[number].lanes:
             return self._load_vectors(row + here.lane, here)
-        return self._filled(row[0], here)
+        value = row[0]
+        return self._filled(value.to_float() if isinstance(value, Int) else value, here)
 
     def _filled(self, value: Float | float, here: _Position) -> Float:
         return self.code.vector(value, self.code.lanes << (here.vectors - 1).bit_length())
 
     def _load_vectors(self, start: Pointer[Float], here: _Position) -> Float:
-        lanes = self.code.lanes
-        return Float.joined([(start + at).load(lanes, mask) for at, mask in self._vectors(here)])
+        lanes, vectors = self.code.lanes, self._vectors(here)
+        return Float.joined([(start + at).load_floats(lanes, mask) for at, mask in vectors])
 
     def _store(self, value: Float, here: _Position) -> None:
         start, lanes = self._at(here), self.code.lanes
         for at, mask in self._vectors(here):
             # Stores miss the cache one at a time; prefetches overlap.
-            if not self.level[self.root] and at % LINE == 0:
+            if not self.level[self.root] and at * start.dtype.itemsize % CACHE_LINE == 0:
                 (start + self.lead + at).prefetch()
             vector = value.shuffle(value, range(at, at + lanes))
             (start + at).store(vector, None if self.form.padded else mask)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ortlite.codegen.script import Call, Linear, Stage
 from ortlite.codegen.target import current_target
@@ -11,12 +13,13 @@ from ortlite.framework.arrays import Shape, address_of
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS
 from ortlite.kernels.cpu.elementwise.loops import Form, Inner, Variation, elementwise_kernel
-from ortlite.kernels.cpu.layout.copying import copy_call
+from ortlite.kernels.cpu.layout.copying import Types, copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
 from ortlite.plan.expression import Expression
 from ortlite.plan.sizes import larger
 from ortlite.plan.views import (
+    FLOAT32,
     UnbindableError,
     View,
     as_matrices,
@@ -26,7 +29,13 @@ from ortlite.plan.views import (
 
 
 class Elementwise(Operation):
-    """The result keeps the layout of the largest operand."""
+    """The result keeps the layout of the largest operand. Operands may be stored as integers.
+
+    Attributes:
+        stored_as: The type of a result that stays in its region. Bytes are for 8-bit codes.
+    """
+
+    stored_as = FLOAT32
 
     def __init__(self, expression: Expression) -> None:
         self.expression = expression
@@ -35,7 +44,7 @@ class Elementwise(Operation):
     def pattern(self) -> Pattern:
         expression = self.expression
         form = expression.terms, expression.rank, expression.axis, expression.bounds
-        return Pattern(form, [self._literals])
+        return Pattern((form, self.stored_as), [self._literals])
 
     def literals(self, binder: Binder) -> Linear:
         return Linear(0, slot=binder.slot_at(self._literals))
@@ -75,7 +84,7 @@ class Elementwise(Operation):
         axis = -1 if self.expression.axis is None else self.expression.axis + len(shape)
         collapsed = axis >= 0 and self.is_collapsed(shapes)
         kept = (*shape[:axis], 1, *shape[axis + 1 :]) if collapsed else shape
-        result = binder.allocate_like(model, kept)
+        result = binder.allocate_like(model, kept, FLOAT32 if leaves else self.stored_as)
 
         binder.may_overwrite(operands, result)
         order = model.memory_order()
@@ -92,8 +101,9 @@ class Elementwise(Operation):
         tiling = _tiling(views[0].shape, None if axis < 0 else inner)
         tiles = [tiling.tile(view) for view in views]
         padded = binder.is_padded(tiles[0], tiling)
+        types = [view.dtype for view in views]
         call = self.call(
-            binder, tiles[0], tiles[1:], tiling, inner, collapsed=collapsed, padded=padded
+            binder, tiles[0], tiles[1:], tiling, inner, types, collapsed=collapsed, padded=padded
         )
         binder.stages.append(Stage(tiling.grid, [call]))
         return result
@@ -105,15 +115,20 @@ class Elementwise(Operation):
         operands: Sequence[Tile],
         tiling: Tiling,
         inner: Inner = "lanes",
+        types: Sequence[np.dtype[Any]] = (),
         *,
         collapsed: bool = False,
         padded: bool = False,
     ) -> Call:
-        """Compute one tile. The lanes of each operand must be adjacent, or all the same one."""
+        """Compute one tile. The lanes of each operand must be adjacent, or all the same one.
+
+        `types` are those of the result and the operands, if any is not float32.
+        """
         variations = [
             Variation(inner == "rows" and t.row_stride != 0, t.lane_stride != 0) for t in operands
         ]
-        form = Form(tuple(variations), inner, collapsed, padded)
+        stored = () if all(dtype == FLOAT32 for dtype in types) else tuple(types)
+        form = Form(tuple(variations), inner, collapsed, padded, stored)
         arguments = [tiling.rows, tiling.lanes, self.literals(binder), *result[:2]]
         for tile in operands:
             arguments += (tile.address, tile.row_stride)
@@ -141,28 +156,35 @@ class Epilogue(NamedTuple):
         shapes = [shape, *[view.shape for view in self.operands]]
         return self.operation is None or self.operation.result_shape(shapes) == shape
 
-    def after(self, binder: Binder, sums: View) -> View:
+    def after(self, binder: Binder, sums: View, *, leaves: bool = False) -> View:
         """Do it as a stage of its own."""
         if self.operation is None:
             return sums
-        return self.operation.bind(binder, [sums, *self.operands], leaves=False)
+        return self.operation.bind(binder, [sums, *self.operands], leaves=leaves)
 
-    def calls(self, binder: Binder, tiling: Tiling, sums: Tile, result: Tile) -> list[Call]:
+    def calls(
+        self,
+        binder: Binder,
+        tiling: Tiling,
+        sums: Tile,
+        result: Tile,
+        types: Types = (FLOAT32, FLOAT32),
+    ) -> list[Call]:
         """Take a task's `sums`, which may be overwritten, to `result`, which may be `sums`.
 
-        The operands must have the shape that `tiling` cuts.
+        The operands must have the shape that `tiling` cuts. `types` are those of the two tiles.
         """
         calls = []
         if self.operation is not None:
-            operands = [tiling.tile(binder.along(view, -1)) for view in self.operands]
-            written = result if result.lane_stride == 1 else sums
-            padded = binder.is_padded(written, tiling)
+            views = [binder.along(view, -1) for view in self.operands]
+            written, dtype = (result, types[1]) if result.lane_stride == 1 else (sums, FLOAT32)
+            tiles, padded = [sums, *map(tiling.tile, views)], binder.is_padded(written, tiling)
+            stored = [dtype, types[0], *(view.dtype for view in views)]
             calls.append(
-                self.operation.call(binder, written, [sums, *operands], tiling, padded=padded)
+                self.operation.call(binder, written, tiles, tiling, types=stored, padded=padded)
             )
-            sums = written
+            sums, types = written, (dtype, types[1])
         if sums != result:
-            calls.append(
-                copy_call(sums, result, tiling.rows, tiling.lanes, binder.is_padded(result, tiling))
-            )
+            padded = binder.is_padded(result, tiling)
+            calls.append(copy_call(sums, result, tiling.rows, tiling.lanes, padded, types))
         return calls

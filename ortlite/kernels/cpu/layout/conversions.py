@@ -75,7 +75,7 @@ class Conversion(Operation):
 
 @generated
 def _copy_rows_at(code: Code, table_type: np.dtype[Any], index_type: np.dtype[Any]) -> None:
-    table, count, width = code.floats(table_type), code.integer(), code.integer()
+    table, count, width = code.elements(table_type), code.integer(), code.integer()
     indices, index_stride = code.integers(index_type), code.integer()
     result, rows, fault = code.floats(), code.integer(), code.integers()
     with code.loop(0, rows) as row:
@@ -86,4 +86,4 @@ def _copy_rows_at(code: Code, table_type: np.dtype[Any], index_type: np.dtype[An
             fault[0] = 1
         source, copy = table + index.where(is_valid, 0) * width, result + row * width
         for lane, mask in code.vectors(width):
-            (copy + lane).store((source + lane).load(code.lanes, mask), mask)
+            (copy + lane).store((source + lane).load_floats(code.lanes, mask), mask)

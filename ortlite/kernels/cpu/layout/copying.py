@@ -9,7 +9,7 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
-from ortlite.codegen.memory import Pointer
+from ortlite.codegen.memory import N, Pointer
 from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.products.non_finite import Witness
@@ -18,7 +18,7 @@ from ortlite.plan.views import FLOAT32, View, as_matrices, merge_axes
 
 _TRANSPOSED_ROWS = 256
 
-# The source's element type, and the result's, which is a float.
+# The source's element type, and the result's: a float, or bytes for values that are whole.
 Types: TypeAlias = tuple[np.dtype[Any], np.dtype[Any]]
 _SINGLE = FLOAT32, FLOAT32
 
@@ -50,6 +50,8 @@ def copy_call(
     types: Types = _SINGLE,
 ) -> Call:
     """The rows of a `padded` result have room for whole vectors."""
+    if types[0] == types[1] == np.int32:
+        types = _SINGLE  # Their bits move as they are.
     if result.lane_stride != 1 and result.row_stride == 1:
         source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
         rows, lanes = lanes, rows
@@ -77,9 +79,9 @@ class _Copy:
         source, result = types
         self._is_boolean = source == np.bool_
         stored = np.dtype(np.uint8) if self._is_boolean else source
-        self.source: Pointer[Any] = (code.integers if stored.kind in "iu" else code.floats)(stored)
+        self.source = code.elements(stored)
         self.source_row, self.source_lane = code.integer(), code.integer()
-        self.result = code.floats(result)
+        self.result = code.elements(result)
         self.result_row, self.result_lane = code.integer(), code.integer()
         self.rows, self.lanes = code.integer(), code.integer()
 
@@ -133,7 +135,7 @@ def _transpose(code: Code, watched: bool, types: Types) -> None:
                 if watched:
                     witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
-                for start, vector in zip(starts, _transposed(square), strict=True):
+                for start, vector in zip(starts, flipped(square), strict=True):
                     start.store(vector)
             with code.when(~whole):
                 # Lanes beyond the edge repeat the last one, and are not stored.
@@ -143,7 +145,7 @@ def _transpose(code: Code, watched: bool, types: Types) -> None:
                 if watched:
                     witness.see(square)
                 starts = _every(result, [copy.result_row] * (side - 1))
-                for n, (start, vector) in enumerate(zip(starts, _transposed(square), strict=True)):
+                for n, (start, vector) in enumerate(zip(starts, flipped(square), strict=True)):
                     start.store(vector, in_lanes & (rows > n))
     if watched:
         witness.report(code.floats())
@@ -157,8 +159,8 @@ def _every(start: Pointer[Any], steps: list[Int]) -> Iterator[Pointer[Any]]:
         yield start
 
 
-def _transposed(square: list[Float]) -> list[Float]:
-    """Swap the off-diagonal blocks at each scale, from single elements up."""
+def flipped(square: list[N]) -> list[N]:
+    """The transpose. It swaps the off-diagonal blocks at each scale, from single elements up."""
     side, block = len(square), 1
     while block < side:
         low = [side + n - block if n & block else n for n in range(side)]
