@@ -20,6 +20,10 @@ class Work(enum.Enum):
     ATTENTION = enum.auto()  # as PRODUCT; `expression` of that; its product with the last input
     LOOKUP = enum.auto()  # the rows of a constant table at the second input's indices, as float32
     CONVERSION = enum.auto()  # the input in the result's element type
+    # `head`, a MatMulInteger or ConvInteger of codes, a constant weight and the codes' zero point,
+    # with any Add of int32 biases that follows it in `origin`; as float32, `epilogue`. A float32
+    # input stands for its Cast to the head's type.
+    INTEGER_PRODUCT = enum.auto()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -43,4 +47,5 @@ class FusedNode(Node):
 
     @property
     def takes_epilogue(self) -> bool:
-        return self.epilogue is None and self.work in (Work.PRODUCT, Work.CONVOLUTION, Work.WINDOW)
+        heads = (Work.PRODUCT, Work.CONVOLUTION, Work.WINDOW, Work.INTEGER_PRODUCT)
+        return self.epilogue is None and self.work in heads

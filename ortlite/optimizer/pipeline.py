@@ -10,11 +10,13 @@ from ortlite.graph.ir import Graph
 from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
 from ortlite.optimizer.expand.composites import spell_composites
 from ortlite.optimizer.expand.half_precision import compute_in_float32
-from ortlite.optimizer.expand.quantization import lower_quantization
+from ortlite.optimizer.expand.quantization import lower_quantization, lower_to_float32
+from ortlite.optimizer.expand.quantized_operands import multiply_codes
 from ortlite.optimizer.expand.relay import lower_relay
 from ortlite.optimizer.fuse.attention import fuse_attention
 from ortlite.optimizer.fuse.conversions import fuse_conversions, fuse_lookups
 from ortlite.optimizer.fuse.elementwise import fuse_elementwise
+from ortlite.optimizer.fuse.integer_products import fuse_integer_products
 from ortlite.optimizer.fuse.low_bits import fuse_low_bits
 from ortlite.optimizer.fuse.products import fuse_products
 from ortlite.optimizer.fuse.windows import fuse_windows
@@ -55,22 +57,37 @@ class Pass(NamedTuple):
 # Before sparse constants may be made dense, since these operators make such constants.
 EXPAND = (Pass(lower_relay, spoils=State.LEAN),)
 
-# The rewrites that suit every device.
-SIMPLIFY = (
+_BEFORE_QUANTIZATION = (
     Pass(compute_in_float32, gives=State.FLOAT32, spoils=State.FOLDED | State.LEAN),
     Pass(spell_composites, State.FLOAT32, gives=State.BASIC, spoils=State.FOLDED | State.LEAN),
     Pass(clean_up, gives=State.FOLDED | State.LEAN),
     Pass(make_weights_plain, needs=State.BASIC | State.FOLDED),
     Pass(expand_batch_normalization, needs=State.FOLDED, gives=State.NO_BATCH_NORMS),
     Pass(fold_convolution_scales, State.NO_BATCH_NORMS | State.LEAN, gives=State.SCALES_FOLDED),
-    Pass(lower_quantization, needs=State.SCALES_FOLDED, spoils=State.LEAN),
+)
+_AFTER_QUANTIZATION = (
     Pass(fold_window_padding, needs=State.FOLDED, spoils=State.LEAN),
     Pass(remove_dead_code, gives=State.LEAN),
+)
+
+SIMPLIFY = (
+    *_BEFORE_QUANTIZATION,
+    Pass(multiply_codes, needs=State.FOLDED),
+    Pass(lower_quantization, needs=State.SCALES_FOLDED, spoils=State.LEAN),
+    *_AFTER_QUANTIZATION,
+)
+
+# The same for a back end that has no integer products.
+SIMPLIFY_TO_FLOAT32 = (
+    *_BEFORE_QUANTIZATION,
+    Pass(lower_to_float32, needs=State.SCALES_FOLDED, spoils=State.LEAN),
+    *_AFTER_QUANTIZATION,
 )
 
 FUSE = (
     Pass(move_product_scales, needs=State.LEAN, gives=State.BARE_GEMMS),
     Pass(fuse_products, needs=State.BARE_GEMMS, gives=State.PRODUCTS, spoils=State.LEAN),
+    Pass(fuse_integer_products, needs=State.FOLDED, spoils=State.LEAN),
     Pass(fuse_windows, needs=State.FOLDED, gives=State.WINDOWS, spoils=State.LEAN),
     Pass(fuse_low_bits, needs=State.FOLDED, spoils=State.LEAN),
     Pass(remove_dead_code, gives=State.LEAN),

@@ -1,4 +1,4 @@
-"""Quantised operators, as written and as lowered to float32, against ORT and integer NumPy."""
+"""Quantised operators, as written and on generated kernels, against ORT and integer NumPy."""
 
 import ml_dtypes
 import numpy as np
@@ -31,8 +31,12 @@ def check(model, feeds, expected=None, *, lowered=True, **tolerance):
         session = ortlite.InferenceSession(model, options)
         assert_same(session.run(None, feeds), expected, **tolerance)
     rows = list(session.explain())
-    assert lowered != any(word in row.op_type for row in rows for word in QUANTISED)
+    assert lowered != any(map(is_quantised_on_numpy, rows))
     return rows
+
+
+def is_quantised_on_numpy(row):
+    return row.kind == "numpy" and any(word in row.op_type for word in QUANTISED)
 
 
 def row_of(rows, weight):
@@ -105,6 +109,7 @@ def test_pruned_matmul_integer_reaches_the_sparse_kernel(dtype, per_column):
 )
 @pytest.mark.parametrize("on_the_left", [False, True])
 def test_sums_beyond_float32_stay_exact(depth, lowered, on_the_left):
+    """A weight on the left is multiplied in float32."""
     a, w = codes((5, depth), np.uint8) | 0xF1, np.full((depth, 3), 255, np.uint8)
     a[0], w[0, 1] = 255, 254
     expected = a.astype(np.int32) @ w.astype(np.int32)
@@ -113,7 +118,7 @@ def test_sums_beyond_float32_stay_exact(depth, lowered, on_the_left):
     model = make_model(
         [node("MatMulInteger", "w a" if on_the_left else "a w")], {"a": a}, weights={"w": w}
     )
-    check(model, {"a": a}, [expected], lowered=lowered)
+    check(model, {"a": a}, [expected], lowered=lowered or not on_the_left)
 
 
 def test_both_operands_fed():
@@ -228,7 +233,7 @@ def test_quantised_minilm(download):
         assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) >= 0.99
     for row in session.explain():
         assert row.kind != "reference"
-        assert not any(word in row.op_type for word in QUANTISED)
+        assert not is_quantised_on_numpy(row)
 
 
 def test_dynamic_quantize_of_nothing():

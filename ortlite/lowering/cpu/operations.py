@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +15,13 @@ from ortlite.kernels.cpu.elementwise.operation import Elementwise
 from ortlite.kernels.cpu.layout.conversions import Conversion, Lookup
 from ortlite.kernels.cpu.operation import KernelNode, Operation
 from ortlite.kernels.cpu.products.attention import Attention
+from ortlite.kernels.cpu.products.integer_matmul import IntegerMatMul, IntegerWeight, Types
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, WeightProduct, is_stored_transposed
 from ortlite.kernels.cpu.products.multiply import Product
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.packing import PackedWeight, pack, suits_blocks
 from ortlite.kernels.cpu.spatial.convolution import Convolution, DynamicConvolution, suits_patches
+from ortlite.kernels.cpu.spatial.integer_convolution import IntegerConvolution
 from ortlite.kernels.cpu.spatial.normalization import InstanceNormalization
 from ortlite.kernels.cpu.spatial.pooling import GlobalPooling, Pooling
 from ortlite.kernels.cpu.spatial.resize import NearestResize
@@ -26,14 +29,17 @@ from ortlite.kernels.cpu.spatial.transposed import TransposedConvolution, phases
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.weights import is_finite, skips_absent
+from ortlite.lowering.cpu.codes import store_codes_as_bytes
 from ortlite.lowering.cpu.low_bits import LowBitProduct, low_bit_lookup
 from ortlite.lowering.cpu.sparse_rows import store_weights_by_rows
 from ortlite.lowering.cpu.tied_tables import share_tied_tables
 from ortlite.optimizer.fuse.fusion import fused, weight_position
+from ortlite.optimizer.fuse.integer_products import integer_parameters
 from ortlite.optimizer.narrow_weights import widen_weights
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.plan.views import UnbindableError
+from ortlite.sparse.host import reshaped
 
 P = TypeVar("P", bound=Product)
 
@@ -42,6 +48,7 @@ def lower_to_cpu(graph: Graph, settings: Settings) -> None:
     """Every fused node becomes a KernelNode, or goes back to NumPy with the reason."""
     lowering = _Lowering(graph, settings)
     graph.nodes = [new for node in graph.nodes for new in lowering.lower(node)]
+    store_codes_as_bytes(graph)
     widen_weights(graph)
     store_weights_by_rows(graph)
     share_tied_tables(graph)
@@ -55,6 +62,7 @@ class _Lowering:
         self._graph, self._sparse = graph, settings.sparse_kernels
         self._readers = graph.read_counts()
         self._packed: dict[tuple[str, bool, Zeros], PackedWeight] = {}
+        self._integers: dict[tuple[str, bytes], IntegerWeight] = {}
 
     def lower(self, node: Node) -> list[Node]:
         if not isinstance(node, FusedNode):
@@ -94,6 +102,8 @@ class _Lowering:
                 return _with_epilogue(self._product(node), node)
             case Work.CONVOLUTION, None:
                 return _with_epilogue(self._convolution(node), node)
+            case Work.INTEGER_PRODUCT, None:
+                return _with_epilogue(self._integer_product(node), node)
             case Work.WINDOW, None:
                 return _with_epilogue(_window(node), node)
             case Work.LOOKUP, None:
@@ -131,6 +141,21 @@ class _Lowering:
                 graph.constants[name], transposed=key[1], sparse=self._sparse, zeros=key[2]
             )
         return WeightProduct(name, self._packed[key], on_left=on_left, gemm=gemm)
+
+    def _integer_product(self, node: FusedNode) -> Product:
+        (x, name, zero_point, *_), head = node.inputs, node.head
+        codes, is_matmul = self._graph.constants[name], head.op_type == "MatMulInteger"
+        zero_points, biases = integer_parameters(node, self._graph)
+        if (weight := self._integers.get(key := (name, zero_points.tobytes()))) is None:
+            matrix = reshaped(codes, (codes.shape[0], math.prod(codes.shape[1:])))
+            weight = self._integers[key] = IntegerWeight(
+                matrix, zero_points, transposed=is_matmul, sparse=self._sparse
+            )
+        types = Types(*map(self._dtype, (head.inputs[0], x, zero_point, node.outputs[0])))
+        if is_matmul:
+            return IntegerMatMul(name, weight, types, biases)
+        lower = functools.partial(lower_conv, **head.attributes)
+        return IntegerConvolution(name, weight, types, biases, codes.shape, lower)
 
     def _convolution(self, node: FusedNode) -> Product:
         name, attributes, sparse = node.inputs[1], node.head.attributes, self._sparse

@@ -1,9 +1,10 @@
-"""Spells quantised operators in float32, so that they fuse and reach the generated products.
+"""Spells quantised operators in float32 and bare integer products, so that they fuse.
 
 Each integer value gets a float32 twin that holds the same whole numbers. The integer itself is
-cast from its twin, and is dead code unless something else reads it. A weight has its zero point
-taken off, which turns pruned weights into zeros. Results stay exact: float32 holds every whole
-number up to 2**24, and a product whose sums could pass that is done in two halves.
+cast from its twin, and is dead code unless something else reads it. A product that suits integer
+kernels stays a MatMulInteger or ConvInteger. Any other is done in float32, with the zero points
+taken off, and stays exact: float32 holds every whole number up to 2**24, and a product whose sums
+could pass that is done in two halves.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from ortlite.kernels.numpy.quantized import (
 )
 from ortlite.kernels.sparse.reductions import sum_entries
 from ortlite.optimizer.emitter import Emitter
+from ortlite.optimizer.expand.integer_operands import CodesNode, suits_integers
 from ortlite.optimizer.simplify.cleanup import clean_up
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
@@ -41,9 +43,18 @@ class _UnsuitedError(Exception):
     """The node is left to its own kernel, which also reports what is wrong with it."""
 
 
-@np.errstate(all="ignore")  # A scale of 0 gives inf, as in a run.
 def lower_quantization(graph: Graph) -> None:
-    lowering = _Lowering(graph)
+    _lower(_Lowering(graph, keeps_integers=True))
+
+
+def lower_to_float32(graph: Graph) -> None:
+    """With every product in float32 that can be."""
+    _lower(_Lowering(graph, keeps_integers=False))
+
+
+@np.errstate(all="ignore")  # A scale of 0 gives inf, as in a run.
+def _lower(lowering: _Lowering) -> None:
+    graph = lowering.graph
     rules: dict[str, Callable[[Node], None]] = {
         "QuantizeLinear": lowering.quantize,
         "DequantizeLinear": lowering.dequantize,
@@ -75,8 +86,8 @@ def _require(condition: bool) -> None:
 class _Lowering:
     """A rule may give up at any point before it replaces a weight or defines an output."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, *, keeps_integers: bool) -> None:
+        self.graph, self._keeps_integers = graph, keeps_integers
         self.emit = Emitter(graph)
         self.twins: dict[str, str] = {}
 
@@ -109,12 +120,12 @@ class _Lowering:
         scalar = np.empty(0, np.int64)
         low = emit("Min", emit("Reshape", low, scalar), 0)
         span = emit("Sub", emit("Max", emit("Reshape", high, scalar), 0), low)
-        scale = emit("Where", emit("Greater", span, 0), emit("Div", span, _SPAN), 1)
+        scale = emit("Where", emit("LessOrEqual", span, 0), 1, emit("Div", span, _SPAN))
         zero_point = emit("Clip", emit("Round", emit("Div", emit("Sub", 0, low), scale)), 0, _SPAN)
         emit.copy(scale, y_scale)
         self._define(y_zero_point, zero_point)
         codes = emit("Add", emit("Round", emit("Div", x, scale)), zero_point)
-        self._define(y, emit("Clip", codes, 0, _SPAN))
+        self._saturate(codes, y)
 
     def integer_product(self, node: Node) -> None:
         a, b, a_zero_point, b_zero_point = (*node.inputs, "", "")[:4]
@@ -159,6 +170,11 @@ class _Lowering:
         """The exact product of the centred operands, and whether it is float32 or else int32."""
         emit, is_conv = self.emit, "Conv" in node.op_type
         _require(all(self._dtype(name) in (np.int8, np.uint8) for name in operands))
+        kind, inputs = "ConvInteger" if is_conv else "MatMulInteger", [*operands, *zero_points]
+        if self._keeps_integers and suits_integers(kind, inputs, node.attributes, self.graph):
+            _require(node.op_type != kind)  # It is as it should be.
+            sums = emit(kind, *inputs, **node.attributes)
+            return (sums if bias is None else emit("Add", sums, bias)), False
         fixed = 1 if is_conv or operands[0] not in self.graph.constants else 0
         x = self._minus(operands[1 - fixed], self._single(zero_points[1 - fixed]))
         if operands[fixed] in self.graph.constants:
@@ -210,9 +226,15 @@ class _Lowering:
         return weight, float((magnitude + np.abs(total)).max()) / 2
 
     def _requantize(self, steps: str, zero_point: str | Array | None, output: str) -> None:
-        limits, codes = self._limits(output), self.emit("Round", steps)
-        codes = self.emit("Add", codes, 0 if zero_point is None else zero_point)
-        self._define(output, self.emit("Clip", codes, *limits))
+        codes = self.emit("Round", steps)
+        self._saturate(self.emit("Add", codes, 0 if zero_point is None else zero_point), output)
+
+    def _saturate(self, codes: str, output: str) -> None:
+        if output:
+            twin = self.emit("Clip", codes, *self._limits(output))
+            clip = vars(self.emit.nodes.pop())
+            self.emit.add(CodesNode(**clip, dtype=self._dtype(output)))
+            self._define(output, twin)
 
     def _define(self, integer: str, twin: str) -> None:
         if integer:

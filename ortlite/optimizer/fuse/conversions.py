@@ -8,6 +8,7 @@ import numpy as np
 
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
+from ortlite.optimizer.expand.integer_operands import is_bytes
 from ortlite.optimizer.fuse.fusion import fused
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
 from ortlite.optimizer.rewriting import (
@@ -25,13 +26,16 @@ _VIEWS = ("Unsqueeze", "Squeeze", "Reshape", "Flatten", "Expand")
 
 
 def fuse_lookups(graph: Graph) -> None:
-    """The rows of a 16-bit table are widened as they are copied."""
+    """The rows of a table of 8 or 16 bits are widened as they are copied."""
     wanted, producers = _read_by_kernels(graph), private_producers(graph)
     nodes = candidates(graph)
     gathers = {node for node in nodes if node.op_type == "Gather" and _is_embedding(node, graph)}
     replacements: dict[Node, list[Node]] = {}
     for last in nodes:
-        gather = producers.get(last.inputs[0]) if is_widening(last, graph) else last
+        widens = is_widening(last, graph) or (
+            last.op_type == "Cast" and is_bytes(last.inputs[0], graph)
+        )
+        gather = producers.get(last.inputs[0]) if widens else last
         if gather is None or gather not in gathers or not is_float32(last.outputs, graph):
             continue
         if last.outputs[0] not in wanted:

@@ -11,7 +11,7 @@ import pytest
 import ortlite
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.kernels.cpu.products import packing
-from ortlite.kernels.cpu.products.format import FLOATS, Traits
+from ortlite.kernels.cpu.products.format import FLOATS, INTEGERS, Traits
 from ortlite.kernels.cpu.products.formats import all_formats
 from ortlite.kernels.cpu.products.formats.bit_mask import BitMask
 from ortlite.kernels.cpu.products.formats.groups import RowGroups
@@ -41,7 +41,7 @@ MATRICES = [
     (7, 4099, 0.2),
 ]
 TOKENS = [1, 2, 17, 65]
-TYPES = [*FLOATS, np.dtype(np.int8)]
+TYPES = [*FLOATS, *INTEGERS]
 
 
 def traits_of(matrix, zeros=Zeros.PRUNED):
@@ -83,7 +83,7 @@ def by_definition(x, matrix, *, skipping=False):
         return np.sum(terms, axis=2, where=matrix != 0 if skipping else True)
 
 
-@cases()
+@cases(FLOATS)  # test_integer_products.py has the others
 def test_products(target, format_, dtype):
     rng = np.random.default_rng(0)
     for rows, depth, density in MATRICES:

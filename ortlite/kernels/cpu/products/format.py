@@ -19,6 +19,7 @@ from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.products.non_finite import Zeros, give_up
 
 FLOATS = (np.dtype(np.float32), *HALF_FLOATS)
+INTEGERS = (np.dtype(np.int8), np.dtype(np.int16))  # see integer_tiles.py
 
 # A single token reads each weight once, so it waits for memory unless its arithmetic is slower.
 # This lies between a core's rates from main memory and from the last cache level.
@@ -44,11 +45,14 @@ class Packing(ABC):
 
     Attributes:
         block: The inputs in a slice: at most BLOCK, or LONG_BLOCK with only a one-token tile.
+            For integers, at most BYTE_BLOCK.
         chunk: A task starts at a multiple of this many rows.
+        few_tokens: If it is the format for one token, `tile` is the quickest up to this many.
     """
 
     name: ClassVar[str]  # for explain()
     kind: ClassVar[Literal["sparse", "dense"]]
+    few_tokens: ClassVar[int] = 1
 
     def __init__(self, matrix: Constant, transposed: bool, traits: Traits) -> None:
         """Pack a matrix that is rows by depth, or depth by rows if `transposed`."""

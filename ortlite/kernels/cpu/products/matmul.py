@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from ortlite.kernels.cpu.products.multiply import (
 )
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
-from ortlite.plan.views import UnbindableError, View, broadcast_shapes, merge_axes, regroup
+from ortlite.plan.views import FLOAT32, UnbindableError, View, broadcast_shapes, merge_axes, regroup
 from ortlite.sparse.host import as_csr, transposed
 
 _OWN_LANES = 40  # the shortest sequence that fills a panel well enough
@@ -81,25 +82,11 @@ class WeightProduct(Product):
 def multiply_along(
     binder: Binder, weight: PackedWeight, x: View, axis: int, epilogue: Epilogue, leaves: bool
 ) -> View:
-    """`axis` of `x` holds the features. The others count tokens, which share panels if they can."""
+    """`axis` of `x` holds the features. The others count tokens."""
     shape = (*x.shape[:axis], weight.rows, *x.shape[axis + 1 :])
     if not epilogue.fits(shape):
         return epilogue.after(binder, multiply_along(binder, weight, x, axis, Epilogue(), False))
-    tokens = [other for other in x.memory_order() if other != axis]
-    *outer, lanes = _token_groups(x, axis, tokens)
-    order = [*[other for other in tokens if other not in lanes], axis, *lanes]
-    groups = [*outer, [axis], lanes]
-
-    def merges(view: View) -> bool:
-        return all(len(group) < 2 or len(merge_axes([view], group)) == 1 for group in groups)
-
-    def arranged(view: View) -> View:
-        return regroup(view if merges(view) else binder.rearranged(view, order, len(lanes)), groups)
-
-    if not leaves or not merges(result := binder.allocate(shape)):
-        result = binder.allocate(shape, order, len(lanes))
-    sums, features = regroup(result, groups), arranged(x)
-    operands = [arranged(view.broadcast_to(shape)) for view in epilogue.operands]
+    result, (sums, features, *operands) = token_matrices(binder, x, axis, shape, epilogue, leaves)
     if sums.size == weight.rows:
         features, sums, *operands = (v.matrix_transpose() for v in (features, sums, *operands))
         add_vector_product(binder, weight, features, Epilogue(epilogue.operation, operands), sums)
@@ -114,6 +101,36 @@ def multiply_along(
         binder, tiling, packed_factor(binder, weight, tiling.first_row), filler, epilogue, sums
     )
     return result
+
+
+def token_matrices(
+    binder: Binder,
+    x: View,
+    axis: int,
+    shape: Shape,
+    epilogue: Epilogue,
+    leaves: bool,
+    dtype: np.dtype[Any] = FLOAT32,
+) -> tuple[View, list[View]]:
+    """A new result; and it, `x` and the epilogue's operands as (*outer, features, tokens).
+
+    Tokens share panels if they can.
+    """
+    tokens = [other for other in x.memory_order() if other != axis]
+    *outer, lanes = _token_groups(x, axis, tokens)
+    order = [*[other for other in tokens if other not in lanes], axis, *lanes]
+    groups = [*outer, [axis], lanes]
+
+    def merges(view: View) -> bool:
+        return all(len(group) < 2 or len(merge_axes([view], group)) == 1 for group in groups)
+
+    def arranged(view: View) -> View:
+        return regroup(view if merges(view) else binder.rearranged(view, order, len(lanes)), groups)
+
+    if not leaves or not merges(result := binder.allocate(shape, dtype=dtype)):
+        result = binder.allocate(shape, order, len(lanes), dtype)
+    operands = [view.broadcast_to(shape) for view in epilogue.operands]
+    return result, [regroup(result, groups), *map(arranged, [x, *operands])]
 
 
 def _token_groups(x: View, axis: int, tokens: list[int]) -> list[list[int]]:

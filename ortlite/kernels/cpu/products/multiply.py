@@ -21,6 +21,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.layout.copying import strided_copy
 from ortlite.kernels.cpu.operation import Operation, Pattern
+from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.products.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, lane_step, strided_tile
@@ -82,11 +83,14 @@ def packed_factor(
     binder: Binder, weight: PackedWeight, first_row: Linear, *, one_token: bool = False
 ) -> Factor:
     packing = weight.packing(one_token=one_token)
-    arguments: dict[str, Argument] = {"first_row": first_row, **packing.numbers}
-    for name, array in packing.arrays.items():
-        arguments[name] = Linear(0, slot=binder.slot_at(address_of(array)))
+    arguments = {"first_row": first_row, **packing_arguments(binder, packing)}
     tile = packing.one_token_tile() if one_token else packing.tile()
     return Factor(tile, arguments, weight.depth, packing.block, packing.remedy(one_token=one_token))
+
+
+def packing_arguments(binder: Binder, packing: Packing) -> dict[str, Argument]:
+    slots = {name: binder.slot_at(address_of(array)) for name, array in packing.arrays.items()}
+    return {**packing.numbers, **{name: Linear(0, slot=slot) for name, slot in slots.items()}}
 
 
 def strided_factor(rows: Tile, depth: int) -> Factor:
@@ -141,12 +145,14 @@ def panel_lanes(lanes: int) -> int:
     return even_piece(lanes, PANEL, lane_step(current_target().lanes))
 
 
-def product_tiling(shape: Shape, weight: PackedWeight | None, threads: int) -> Tiling:
-    """The tasks for a result of shape (*outer, rows, lanes)."""
+def product_tiling(
+    shape: Shape, weight: PackedWeight | None, threads: int, packing: Packing | None = None
+) -> Tiling:
+    """The tasks for a result of shape (*outer, rows, lanes); by default, for many tokens."""
     *outer, rows, lanes = shape
     width = panel_lanes(lanes)
     panels = math.prod(outer) * divide_up(lanes, width)
-    packing = weight.packing() if weight else None
+    packing = packing or (weight.packing() if weight else None)
     chunk = packing.chunk if packing else current_target().dense_rows
     is_sparse = packing is not None and packing.kind == "sparse"
     most = max(_TASK_ROWS["sparse" if is_sparse else "dense"] // chunk, 1)
@@ -196,14 +202,19 @@ def add_product(
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 
 
+def vector_tiling(packing: Packing, threads: int) -> Tiling:
+    """The tasks for one token, whose result has the shape (1, rows)."""
+    rows, chunk = packing.traits.rows, packing.chunk
+    chunks, most = divide_up(rows, chunk), max(_ONE_TOKEN_ROWS // chunk, 1)
+    height = chunk * _task_chunks(chunks, most, _FILLING_ROWS / chunk, 1, threads)
+    return Tiling((1, rows), 1, height)
+
+
 def add_vector_product(
     binder: Binder, weight: PackedWeight, features: View, epilogue: Epilogue, result: View
 ) -> None:
     """Add the stage for one token. The views have shape (1, depth) and (1, rows)."""
-    chunk = weight.packing(one_token=True).chunk
-    chunks, most = divide_up(weight.rows, chunk), max(_ONE_TOKEN_ROWS // chunk, 1)
-    rows = chunk * _task_chunks(chunks, most, _FILLING_ROWS / chunk, 1, binder.threads)
-    tiling = Tiling(result.shape, 1, rows)
+    tiling = vector_tiling(weight.packing(one_token=True), binder.threads)
     factor = packed_factor(binder, weight, tiling.first_lane, one_token=True)
     source = tiling.tile(features, all_lanes=True)
     arguments = _task_arguments(factor, SUMS, tiling.lanes)
@@ -211,7 +222,7 @@ def add_vector_product(
     kernel = _multiply_vector(factor.tile, factor.remedy)
     calls = [Call(kernel, kernel.arranged(arguments))]
     calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
-    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(rows, PANEL))))
+    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(tiling.width, PANEL))))
 
 
 @generated

@@ -12,9 +12,8 @@ import numpy as np
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import not_implemented
 from ortlite.graph.ir import Constant
-from ortlite.kernels.cpu.products.format import Packing, Traits
+from ortlite.kernels.cpu.products.format import INTEGERS, Packing, Traits
 from ortlite.kernels.cpu.products.formats import all_formats
-from ortlite.kernels.cpu.products.formats.dense import Dense
 from ortlite.kernels.cpu.products.formats.groups import BREAK_EVEN_DENSITY as BREAK_EVEN_DENSITY
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.tiles import BLOCK
@@ -57,6 +56,9 @@ class PackedWeight:
             self._latest = self._in_use[wanted] = packing
         return packing
 
+    def packing_for(self, tokens: int) -> Packing:
+        return self.packing(one_token=tokens <= self._formats[True].few_tokens)
+
     @property
     def has_one_format(self) -> bool:
         return self._formats[False] is self._formats[True]
@@ -79,14 +81,20 @@ class PackedWeight:
         if self._formats[False].kind == "sparse":
             reason += ", which the sparse kernel skips"
         else:
-            reason += f"; the sparse kernel is quicker from {1 - BREAK_EVEN_DENSITY:.0%}"
+            is_integer = self._traits.dtype in INTEGERS
+            density = _break_even_density(self._traits) if is_integer else BREAK_EVEN_DENSITY
+            reason += f"; the sparse kernel is quicker from {1 - density:.0%}"
         if not self.has_one_format:
-            reason += f"; for a single row, it is packed again as {self._formats[True].name}"
+            second = self._formats[True]
+            rows = "a single row" if second.few_tokens == 1 else f"up to {second.few_tokens} rows"
+            reason += f"; for {rows}, it is packed again as {second.name}"
         return reason
 
     def unpack(self) -> Constant:
-        """The matrix again, rows by depth, in float32."""
+        """The matrix again, rows by depth: integers as they came, and floats in float32."""
         matrix = self._latest.unpack()
+        if matrix.dtype in INTEGERS:
+            return matrix
         if isinstance(matrix, SparseTensor):
             return with_values(matrix, matrix.values.numpy().astype(np.float32, copy=False))
         return matrix.astype(np.float32, copy=False)
@@ -113,7 +121,7 @@ def pack(
     rows, depth = matrix.shape[::-1] if transposed else matrix.shape
     density = count_nonzeros(matrix) / (rows * depth)
     traits = Traits(rows, depth, matrix.dtype, density, zeros, chunk)
-    for_many, for_one = cheapest_formats(traits) if sparse else (Dense, Dense)
+    for_many, for_one = cheapest_formats(traits) if sparse else [_dense_format(traits)] * 2
     return PackedWeight(for_many(matrix, transposed, traits), for_one, sparse=sparse)
 
 
@@ -131,6 +139,17 @@ def cheapest_formats(traits: Traits) -> tuple[type[Packing], type[Packing]]:
     gain = one.get(for_many, math.inf) - one[for_one]
     pays = gain >= max(_LEAST_GAIN * one[for_one], _LEAST_CYCLES / (traits.rows * traits.depth))
     return for_many, for_one if pays else for_many
+
+
+def _dense_format(traits: Traits) -> type[Packing]:
+    plain = traits._replace(zeros=Zeros.PRUNED)
+    takers = (each for each in all_formats() if each.takes(plain, one_token=False))
+    return next(each for each in takers if each.kind == "dense")
+
+
+def _break_even_density(traits: Traits) -> float:
+    choices = (traits._replace(density=percent / 100) for percent in range(100, 0, -5))
+    return next((t.density for t in choices if cheapest_formats(t)[0].kind == "sparse"), 0.0)
 
 
 def suits_blocks(matrix: Constant) -> bool:

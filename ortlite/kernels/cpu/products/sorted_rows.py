@@ -1,4 +1,4 @@
-"""The layout that two formats share: rows sorted by their count of entries, in groups.
+"""The layout that several formats share: rows sorted by their count of entries, in groups.
 
 In each block and chunk, the rows with the most entries come first. That way the exit of a tile's
 inner loop is predicted, and neighbours, which advance together as a group, need little padding. A
@@ -43,6 +43,12 @@ _SMALL_CHUNK, _LARGE_CHUNK = 128, 768
 _SPARE_COLUMNS = 16  # Tiles read past the last entry.
 
 
+def shared_chunk(rows: int, group: int) -> int:
+    """Large chunks have longer runs of equal counts, but each thread needs one for itself."""
+    shares = min(current_team().size, max(rows // _SMALL_CHUNK, 1))
+    return even_piece(divide_up(rows, shares), _LARGE_CHUNK, group)
+
+
 class SortedRows(Packing):
     kind = "sparse"
 
@@ -53,13 +59,25 @@ class SortedRows(Packing):
 
     @classmethod
     def chunk_for(cls, rows: int) -> int:
-        """Large chunks have longer runs of equal counts, but each thread needs one for itself."""
-        shares = min(current_team().size, max(rows // _SMALL_CHUNK, 1))
-        return even_piece(divide_up(rows, shares), _LARGE_CHUNK, cls.group())
+        return shared_chunk(rows, cls.group())
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         matrix, group = as_csr(matrix), self.group()
-        rows, depth, dtype, *_ = self.traits
+        given, shape = self.locate(matrix)
+        counts, dtype = np.zeros(shape, np.uint8), self.traits.dtype
+        _count_entries(matrix.indices.dtype, transposed).by_name(**given, counts=counts)
+
+        cursors, size = self.form_groups(counts)
+        self.arrays["values"] = self.allocate((size,), dtype)
+        self.arrays["columns"] = self.allocate((size + _SPARE_COLUMNS,), np.uint8)
+        self.arrays["values"].fill(0)
+        self.arrays["columns"].fill(self.block)
+        place = _place_entries(matrix.indices.dtype, transposed, bits_of(dtype))
+        place.by_name(**given, **self.arrays, cursors=cursors, group=group)
+
+    def locate(self, matrix: SparseTensor) -> tuple[dict[str, Array | int], tuple[int, int]]:
+        """What `placed_entries` asks for, with each feature's column; and the places' shape."""
+        (rows, depth, *_), group = self.traits, self.group()
         chunk_count = divide_up(rows, self.chunk)
         self.numbers = {"chunk": self.chunk, "chunk_count": chunk_count}
         places = round_up(self.chunk, group)  # in a chunk, with empty rows to fill its groups
@@ -68,19 +86,11 @@ class SortedRows(Packing):
         given = csr_arguments(matrix) | {
             "row_places": row_chunks * places + row_places,
             "block_places": blocks * chunk_count * places,
+            "column_of": columns,
         }
-        counts = np.zeros((self.block_count * chunk_count, places), np.uint8)
-        _count_entries(matrix.indices.dtype, transposed).by_name(**given, counts=counts)
+        return given, (self.block_count * chunk_count, places)
 
-        cursors, size = self._form_groups(counts)
-        self.arrays["values"] = self.allocate((size,), dtype)
-        self.arrays["columns"] = self.allocate((size + _SPARE_COLUMNS,), np.uint8)
-        self.arrays["values"].fill(0)
-        self.arrays["columns"].fill(self.block)
-        place = _place_entries(matrix.indices.dtype, transposed, bits_of(dtype))
-        place.by_name(**given, **self.arrays, cursors=cursors, column_of=columns, group=group)
-
-    def _form_groups(self, counts: Array) -> tuple[Array, int]:
+    def form_groups(self, counts: Array) -> tuple[Array, int]:
         """From each chunk's counts by row: where each row's entries start, and the total."""
         group = self.group()
         order = np.argsort(~counts, axis=1, kind="stable")
@@ -95,7 +105,7 @@ class SortedRows(Packing):
         np.put_along_axis(cursors, order, in_order.reshape(counts.shape), axis=1)
         return cursors, int(sizes.sum())
 
-    def unpack(self) -> SparseTensor:
+    def unpack(self) -> Constant:
         return unpacked(self, _walk, self.arrays["heads"].shape[1] - 1)
 
     def multiply_pruned(self, *, one_token: bool) -> Kernel:
@@ -107,6 +117,7 @@ class Group(NamedTuple):
 
     start: Int
     stop: Int
+    chunk_start: Int  # the chunk's first row within the task
     chunk_sums: Pointer[Float]
     sums_pitch: int
     rows: Pointer[Int]  # within the chunk, times ROW_SCALE
@@ -140,7 +151,7 @@ class Groups:
                 length = head[0]
                 with code.when(length >= shortest):
                     entry.set(start + length * size)
-                    yield Group(start, entry.get(), sums, self._sums_pitch, head + 1)
+                    yield Group(start, entry.get(), chunk_start, sums, self._sums_pitch, head + 1)
             heads.set(heads.get() + head_words)
 
 
@@ -173,7 +184,7 @@ def _multiply_pruned(code: Code, size: int, one_token: bool) -> None:
                     sums.store(sums.load(lanes).where(met.get() >= present.get(), math.nan))
 
 
-def _places(code: Code, index_type: np.dtype[Any], transposed: bool) -> Entries:
+def placed_entries(code: Code, index_type: np.dtype[Any], transposed: bool) -> Entries:
     """With, for each entry's row, its place in a table of blocks."""
     row_places, block_places = code.integers(name="row_places"), code.integers(name="block_places")
     for entry, row, feature in csr_entries(code, index_type, transposed):
@@ -183,7 +194,7 @@ def _places(code: Code, index_type: np.dtype[Any], transposed: bool) -> Entries:
 @generated
 def _count_entries(code: Code, index_type: np.dtype[Any], transposed: bool) -> None:
     counts = code.integers(np.uint8, "counts")
-    for _, place, _ in _places(code, index_type, transposed):
+    for _, place, _ in placed_entries(code, index_type, transposed):
         counts[place] += 1
 
 
@@ -194,7 +205,7 @@ def _place_entries(
     cursors, column_of = code.integers(name="cursors"), code.integers(name="column_of")
     source, values = code.integers(bits, "source"), code.integers(bits, "values")
     columns, group = code.integers(np.uint8, "columns"), code.integer("group")
-    for entry, place, feature in _places(code, index_type, transposed):
+    for entry, place, feature in placed_entries(code, index_type, transposed):
         cursor = cursors[place]
         columns[cursor], values[cursor] = column_of[feature], source[entry]
         cursors[place] = cursor + group

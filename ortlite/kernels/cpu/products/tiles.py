@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from ortlite.codegen.builder import Code, Variable
 from ortlite.codegen.jit import generated
-from ortlite.codegen.memory import Pointer
+from ortlite.codegen.memory import N, Pointer
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import LINE, PANEL
 
@@ -179,3 +179,18 @@ def _steps(code: Code, depth: Int, weights: DenseRows, most: int) -> Iterator[tu
             else:
                 shared = first.in_register()
                 yield from ((first + n, shared + n) for n in range(unrolled))
+
+
+def lane_totals(vectors: Sequence[N]) -> N:
+    """A vector with the sum of each one's lanes."""
+    count, step = len(vectors), 1
+    while len(vectors) > 1:
+        lanes = range(vectors[0].lanes)
+        own = [n + len(lanes) if n & step else n for n in lanes]
+        beside = [pick ^ step for pick in own]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, step = [a.shuffle(b, own) + a.shuffle(b, beside) for a, b in pairs], 2 * step
+    total = vectors[0]
+    while (half := total.lanes // 2) >= count:
+        total = total.shuffle(total, range(half)) + total.shuffle(total, range(half, 2 * half))
+    return total

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,14 @@ from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.layout.copying import copy_stage
 from ortlite.kernels.cpu.products.format import FLOATS, Packing, Traits, streaming_cost
 from ortlite.kernels.cpu.products.non_finite import Zeros
-from ortlite.kernels.cpu.products.tiles import BLOCK, DenseRows, RowsFrom, TileTask, multiply_dense
+from ortlite.kernels.cpu.products.tiles import (
+    BLOCK,
+    DenseRows,
+    RowsFrom,
+    TileTask,
+    lane_totals,
+    multiply_dense,
+)
 from ortlite.kernels.cpu.tiling import even_piece
 from ortlite.plan.views import View
 from ortlite.sparse.host import densify
@@ -173,19 +179,4 @@ def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None
             totals.append(functools.reduce(operator.add, terms))
             row.set((row.get() + block).in_register())
         sums = task.sums + first
-        sums.store(sums.load(_DOT_ROWS) + _totals(totals))
-
-
-def _totals(vectors: Sequence[Float]) -> Float:
-    """A vector with the sum of each one's lanes."""
-    count, step = len(vectors), 1
-    while len(vectors) > 1:
-        lanes = range(vectors[0].lanes)
-        own = [n + len(lanes) if n & step else n for n in lanes]
-        beside = [pick ^ step for pick in own]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, step = [a.shuffle(b, own) + a.shuffle(b, beside) for a, b in pairs], 2 * step
-    total = vectors[0]
-    while (half := total.lanes // 2) >= count:
-        total = total.shuffle(total, range(half)) + total.shuffle(total, range(half, 2 * half))
-    return total
+        sums.store(sums.load(_DOT_ROWS) + lane_totals(totals))
