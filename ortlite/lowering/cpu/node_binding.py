@@ -22,7 +22,7 @@ from ortlite.lowering.cpu.rearranging import (
     rearranging_pattern,
 )
 from ortlite.lowering.cpu.repeats import Repeats
-from ortlite.lowering.cpu.size_rules import read_shape, work_out
+from ortlite.lowering.size_rules import read_shape, work_out
 from ortlite.optimizer.fuse.rearrangements import rearranged_inputs
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.plan.pending import SizeArray

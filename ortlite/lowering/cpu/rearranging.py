@@ -21,7 +21,7 @@ from ortlite.kernels.dispatch import PreparedNode
 from ortlite.kernels.numpy.decoders import check_cache
 from ortlite.kernels.numpy.padding import pad_margins
 from ortlite.lowering.cpu.grouped_heads import with_repeats
-from ortlite.lowering.cpu.view_rules import reshaped, selected
+from ortlite.lowering.view_rules import reshaped, selected
 from ortlite.optimizer.fuse.rearrangements import RESHAPES
 from ortlite.plan.pending import items_of, now
 from ortlite.plan.views import EMPTY, UnbindableError, View, check_room
