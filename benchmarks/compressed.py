@@ -20,7 +20,7 @@ from ortlite.tools.bench.engines import Engine, EngineProcess
 
 def compressed(task: Task, options: str) -> tuple[Path, dict[str, Any]]:
     """The model, and the command's report with its time and memory."""
-    name = "-".join([task.name, "compressed", *options.replace("--", "").split()])
+    name = _name(task, options)
     path = cache_folder() / f"{name}.onnx"
 
     def run() -> dict[str, Any]:
@@ -40,6 +40,10 @@ def compressed(task: Task, options: str) -> tuple[Path, dict[str, Any]]:
         }
 
     return path, _remembered(name, run)
+
+
+def is_compressed(task: Task, options: str) -> bool:
+    return (cache_folder() / f"{_name(task, options)}.json").exists()
 
 
 def quantized(task: Task) -> Path:
@@ -63,6 +67,10 @@ def score(task: Task, model: Path, engine: Engine) -> float:
             return task.score([outputs[0] for outputs in process.outputs()])
 
     return _remembered(f"{task.name}-score-{model.stem}-{model.stat().st_mtime_ns}", run)
+
+
+def _name(task: Task, options: str) -> str:
+    return "-".join([task.name, "compressed", *options.replace("--", "").split()])
 
 
 def _remembered(name: str, compute: Callable[[], Any]) -> Any:

@@ -21,7 +21,8 @@ Feeds = dict[str, np.ndarray]
 class Task:
     """`samples` puts unlabelled inputs in a folder, and gives `ortlite compress` its options.
 
-    `score` takes the first output for each of `feeds`, and gives points out of 100.
+    `score` takes the first output for each of `feeds`, and gives points out of 100, or for a
+    decoder its perplexity.
     """
 
     name: str
@@ -37,9 +38,15 @@ def _folder(variable: str, content: str) -> Path:
     return Path(folder)
 
 
+def text_file(name: str) -> Path:
+    path = _folder("ORTLITE_BENCHMARK_TEXT", f"{name}; see docs/compress.md") / name
+    if not path.is_file():
+        raise UnavailableError(f"there is no {path}; see docs/compress.md")
+    return path
+
+
 def _lines(name: str) -> list[str]:
-    folder = _folder("ORTLITE_BENCHMARK_TEXT", "STS-B and SST-2; see docs/compress.md")
-    return (folder / name).read_text("utf-8").splitlines()
+    return text_file(name).read_text("utf-8").splitlines()
 
 
 def _stsb(split: str) -> tuple[list[str], list[float]]:

@@ -1,24 +1,31 @@
 """What `ortlite compress` costs in accuracy and time, and gains in speed. ORT's int8 is a peer."""
 
-import contextlib
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.compressed import compressed, quantized, score
 from benchmarks.figures import Figure
 from benchmarks.models import pruned
+from benchmarks.scored_runs import scored_runs
 from benchmarks.tasks import BERT, DISTILBERT, MINILM, RESNET, Task
-from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess
-from ortlite.tools.bench.timing import Timing, alternate
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine
+
+# Settings that are to be 1.7 times as fast as ONNX Runtime's int8, and the points they may lose.
+HEADLINES = [(MINILM, "--zeros 0.85 --int8", 1), (DISTILBERT, "--zeros 0.85 --int8", 1.5)]
 
 # A task, the command's options, and the most points that may be lost.
 SETTINGS = [
+    *HEADLINES,
     (MINILM, "", 1),
+    (MINILM, "--int8", 1),
     (MINILM, "--zeros 0.8", 2),
     (MINILM, "--zeros 0.9", 4),
     (MINILM, "--zeros 0.8 --recover", 0.5),
     (MINILM, "--zeros 0.9 --recover", 2),
     (DISTILBERT, "", 1),
+    (DISTILBERT, "--int8", 1),
     (DISTILBERT, "--zeros 0.7", 1.5),
     (DISTILBERT, "--zeros 0.8 --recover", 1),
     (DISTILBERT, "--zeros 0.9 --recover", 2.5),
@@ -36,11 +43,12 @@ def loss(task: Task, options: str, at_most: float) -> Figure:
 
 
 def speed(task: Task, options: str) -> Figure:
-    ours, theirs = _time(
-        task, (ORTLITE, compressed(task, options)[0]), (ONNX_RUNTIME, task.model())
-    )
     at_least = 1.5 if not options and task is not RESNET else None
-    return Figure(ours.speedup, "× ORT", at_least, note=_times(ours, theirs))
+    return _beside(task, options, (ONNX_RUNTIME, task.model()), "× ORT", at_least)
+
+
+def beside_int8(task: Task, options: str, at_least: float | None, **work: int) -> Figure:
+    return _beside(task, options, (ONNX_RUNTIME, quantized(task)), "× ORT int8", at_least, **work)
 
 
 def int8_loss(task: Task) -> Figure:
@@ -48,8 +56,8 @@ def int8_loss(task: Task) -> Figure:
 
 
 def int8_speed(task: Task) -> Figure:
-    int8, plain = _time(task, (ONNX_RUNTIME, quantized(task)), (ONNX_RUNTIME, task.model()))
-    return Figure(int8.speedup, "× ORT", note=_times(int8, plain))
+    seconds = scored_runs(task, [(ONNX_RUNTIME, quantized(task)), (ONNX_RUNTIME, task.model())])
+    return _speedup(seconds, "× ORT")
 
 
 def magnitude_loss(task: Task, zeros: float) -> Figure:
@@ -58,8 +66,9 @@ def magnitude_loss(task: Task, zeros: float) -> Figure:
 
 def beside_magnitude(task: Task, zeros: float) -> Figure:
     model, _ = compressed(task, f"--zeros {zeros}")
-    ours, theirs = _time(task, (ORTLITE, model), (ORTLITE, _by_magnitude(task, zeros)))
-    return Figure(ours.seconds / theirs.seconds, "× time", at_most=1.1, note=_times(ours, theirs))
+    seconds = scored_runs(task, [(ORTLITE, model), (ORTLITE, _by_magnitude(task, zeros))])
+    figure = _speedup(seconds, "")
+    return Figure(1 / figure.value, "× time", at_most=1.1, note=figure.note)
 
 
 def minutes(task: Task, options: str, at_most: float) -> Figure:
@@ -83,19 +92,26 @@ def _loss(task: Task, model: Path, engine: Engine) -> Figure:
     return Figure(before - after, "points", note=f"{after:.2f} against {before:.2f}")
 
 
-def _time(task: Task, *contenders: tuple[Engine, Path]) -> list[Timing]:
-    """On one thread, over an even spread of the scored samples, one to a run."""
-    feeds = task.feeds()
-    feeds = feeds[:: len(feeds) // (4 if task is RESNET else 40)]
-    with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(EngineProcess(*each, feeds, 1)) for each in contenders]
-        for process in processes:
-            process.run(feeds)
-        return alternate([process.turn for process in processes], 4.0)
+def _beside(
+    task: Task,
+    options: str,
+    peer: tuple[Engine, Path],
+    unit: str,
+    at_least: float | None = None,
+    **work: int,
+) -> Figure:
+    seconds = scored_runs(task, [(ORTLITE, compressed(task, options)[0]), peer], **work)
+    return _speedup(seconds, unit, at_least)
 
 
-def _times(first: Timing, second: Timing) -> str:
-    return f"{first.seconds * 1e3:.3g} ms against {second.seconds * 1e3:.3g} ms"
+def _speedup(seconds: np.ndarray, unit: str, at_least: float | None = None) -> Figure:
+    """The median over the rounds. The total also holds what a first long sentence costs."""
+    ours, theirs = seconds.T
+    note = (
+        f"{np.median(ours) * 1e3:.3g} ms against {np.median(theirs) * 1e3:.3g} ms; "
+        f"{theirs.sum() / ours.sum():.2f} in all"
+    )
+    return Figure(float(np.median(theirs / ours)), unit, at_least, note=note)
 
 
 def _name(task: Task, options: str) -> str:
@@ -103,10 +119,19 @@ def _name(task: Task, options: str) -> str:
 
 
 _BY_MAGNITUDE = [(MINILM, 0.8), (DISTILBERT, 0.7), (RESNET, 0.6)]
+_WORK = {"": {}, "-batch-32": {"batch": 32}, "-2-threads": {"threads": 2}}
 
 CASES = {
     **{f"{_name(task, how)}-loss": partial(loss, task, how, most) for task, how, most in SETTINGS},
     **{f"{_name(task, how)}-speed": partial(speed, task, how) for task, how, _ in SETTINGS},
+    **{
+        f"{_name(task, how)}-speed-beside-int8{name}": partial(
+            beside_int8, task, how, 1.7 if how and not work else None, **work
+        )
+        for task, headline, _ in HEADLINES
+        for how in ("", headline)
+        for name, work in _WORK.items()
+    },
     **{
         f"{task.name}-{name}": case
         for task, zeros in _BY_MAGNITUDE
