@@ -89,7 +89,7 @@ def compress(
     decoder = find_decoder(load_model(source).graph, opened)
     network = read_network(source, exclude, decoder)
     _check_layers(network, zeros)
-    is_wanted = bool(int8)
+    is_wanted = zeros is None if int8 is None else int8
     roundable, unsuited = integer_layers(source, network) if is_wanted else ([], {})
     if int8 and not roundable:
         raise invalid_argument(f"there is nothing to quantise{_reasons(unsuited)}")

@@ -142,6 +142,8 @@ def test_a_tied_embedding_keeps_its_table(out):
 def test_the_search_takes_int8_only_within_the_budget(out):
     samples = [{"x": clustered(1, 300)}]
     assert compress(classifier(), out, samples, int8=True, budget=0.01).int8_weights == (0, 3)
+    assert compress(classifier(), out, samples).int8_weights == (0, 3)
+    assert compress(classifier(), out, samples, zeros=0.6).int8_weights == (0, 0)
     assert compress(classifier(), out, samples, int8=False).int8_weights == (0, 0)
     # Ten features carry everything, so pruning loses less than rounding does.
     model = product(weights={"w": W * np.where(np.arange(40) < 10, 1, 1e-6).astype("f")[:, None]})
