@@ -13,7 +13,7 @@ from onnx import TensorProto
 from ortlite.graph.facts import require
 from ortlite.graph.ir import Graph
 from ortlite.kernels.numpy.microsoft import DOMAIN as MICROSOFT
-from ortlite.optimizer.expand import decoders
+from ortlite.optimizer.expand import decoders, quantized_composites
 from ortlite.optimizer.expand.attention import (
     attention,
     multi_head_attention,
@@ -116,4 +116,5 @@ _SPELLINGS: dict[tuple[str, str], Spelling] = {
     (MICROSOFT, "RotaryEmbedding"): decoders.rotary_embedding_by_position,
     (MICROSOFT, "SkipLayerNormalization"): _skip_layer_normalization,
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): decoders.skip_simplified_normalization,
+    **quantized_composites.SPELLINGS,
 }
