@@ -101,3 +101,26 @@ def test_a_literal_in_the_place_of_nan(guard):
 
 def test_more_than_a_softmax_between_the_products():
     check(operands(), [node("Softmax", "scores", "soft"), node("Tanh", "soft", "p")], np.tanh)
+
+
+def cached(queries=3, keys=37, depth=5, width=8):
+    """Each key's features are adjacent, as in a decoder's cache."""
+    feeds = operands(queries, keys, depth, width)
+    return feeds | {"k": feeds["k"].transpose(0, 2, 1).copy().transpose(0, 2, 1)}
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 5, 8), (8, 16, 5, 8), (3, 1001, 5, 8), (2, 17, 32, 131)])
+def test_few_queries(sizes):
+    feeds = cached(*sizes)
+    feeds["mask"] += np.random.default_rng(0).choice([0, -1, LOWEST], feeds["mask"].shape)
+    check(feeds)
+    check(feeds | {"mask": np.ones_like(feeds["mask"][:1, :, :1])})
+
+
+def test_few_queries_and_values_that_are_not_finite():
+    feeds = cached(queries=4)
+    feeds["mask"][:, :, 30:] = feeds["mask"][0, 0] = -np.inf
+    feeds["mask"][0, 1, 7], feeds["mask"][0, 2, 36] = np.inf, np.nan
+    feeds["v"][1, 36, 2] = np.inf
+    check(feeds)
+    check(feeds, GUARDED, lambda p: np.where(np.isnan(p), 0.25, p), 0.25)

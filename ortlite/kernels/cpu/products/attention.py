@@ -14,6 +14,11 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.layout.copying import copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
+from ortlite.kernels.cpu.products.few_queries import (
+    are_few_queries,
+    attend_few_queries,
+    few_queries_scratch,
+)
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, product_shape
 from ortlite.kernels.cpu.products.multiply import (
     SLICE_ROWS,
@@ -83,6 +88,11 @@ class Attention(Operation):
         queries, keys, values = (
             view.broadcast_to((*batch, *view.shape[-2:])) for view in (queries, keys, values)
         )
+        kind = softmax_kind(self._normalization.expression.terms)
+        if kind is not None and are_few_queries(queries, keys, values):
+            masks = [mask.broadcast_to(shape) for mask in masks]
+            return self._bind_few_queries(binder, [queries, keys, *masks, values], kind)
+
         # With the queries' layout, the heads merge again without a copy.
         result = binder.allocate_like(queries, (*batch, query_count, width))
         masks = [mask.broadcast_to(shape).matrix_transpose() for mask in masks]
@@ -93,7 +103,6 @@ class Attention(Operation):
             tiling.tile(view.matrix_transpose(), all_lanes=True) for view in (keys, values)
         )
         operands = _Operands(query_tile, key_tile, value_tile, masks, depth, width)
-        kind = softmax_kind(self._normalization.expression.terms)
         if kind is None:
             calls, sums, nbytes = self._all_keys_at_once(binder, tiling, operands)
         else:
@@ -104,6 +113,46 @@ class Attention(Operation):
         )
         binder.stages.append(Stage(tiling.grid, calls, nbytes))
         return result
+
+    def _bind_few_queries(self, binder: Binder, inputs: Sequence[View], kind: SoftmaxKind) -> View:
+        queries, keys, *masks, values = inputs
+        *batch, query_count, depth = queries.shape
+        key_count, width = values.shape[-2:]
+        result = binder.allocate((*batch, query_count, width))
+        tiling = Tiling((*batch, 1, 1), 1, 1)  # a task for each head
+        mask_tiles = [tiling.tile(binder.along(mask, -1)) for mask in masks]
+        arguments: dict[str, Argument] = {
+            "scratch": scratch_tile(0).address,
+            "query_count": query_count,
+            "key_count": key_count,
+            "queries_feature_stride": queries.strides[-1],
+            **self._score_arguments(binder, mask_tiles),
+        }
+        matrices = queries, keys.matrix_transpose(), values, result
+        for name, view in zip(("queries", "keys", "values", "result"), matrices, strict=True):
+            arguments[name], arguments[f"{name}_stride"] = tiling.tile(view)[:2]
+        kernel = attend_few_queries(int(depth), int(width), *self._adjustment(mask_tiles), kind)
+        call = Call(kernel, kernel.arranged(arguments))
+        binder.stages.append(
+            Stage(tiling.grid, [call], few_queries_scratch(query_count, key_count))
+        )
+        return result
+
+    def _adjustment(self, masks: Sequence[Tile]) -> tuple[tuple[Term, ...], tuple[bool, ...]]:
+        """What is done to the scores, and whether each mask varies along the lanes."""
+        epilogue = self._scores.epilogue
+        terms = epilogue.expression.terms if epilogue else (Term("operand"),)
+        return terms, tuple([tile.lane_stride != 0 for tile in masks])
+
+    def _score_arguments(self, binder: Binder, masks: Sequence[Tile]) -> dict[str, Argument]:
+        epilogue = self._scores.epilogue
+        arguments: dict[str, Argument] = {
+            "literals": epilogue.literals(binder) if epilogue else 0,
+            "guard": self._normalization.literals(binder),
+        }
+        for n, tile in enumerate(masks):
+            arguments[f"mask_{n}"], arguments[f"mask_{n}_stride"] = tile[:2]
+        return arguments
 
     def _all_keys_at_once(self, binder: Binder, tiling: Tiling, operands: _Operands) -> _Work:
         queries, keys, values, masks, depth, width = operands
@@ -126,7 +175,6 @@ class Attention(Operation):
     ) -> _Work:
         queries, keys, values, masks, depth, width = operands
         own, copied, sums = (scratch_tile(row) for row in (0, OWN_ROWS, OWN_ROWS + depth))
-        epilogue = self._scores.epilogue
         mask_tiles = [tiling.tile(binder.along(mask, -1)) for mask in masks]
         arguments: dict[str, Argument] = {
             "own": own.address,
@@ -142,13 +190,9 @@ class Attention(Operation):
             "values_width": width,
             "values_key_stride": values.lane_stride,
             "values_stride": values.row_stride,
-            "literals": epilogue.literals(binder) if epilogue else 0,
-            "guard": self._normalization.literals(binder),
+            **self._score_arguments(binder, mask_tiles),
         }
-        for n, tile in enumerate(mask_tiles):
-            arguments[f"mask_{n}"], arguments[f"mask_{n}_stride"] = tile[:2]
-        terms = epilogue.expression.terms if epilogue else (Term("operand"),)
-        adjust = adjust_scores(terms, tuple([tile.lane_stride != 0 for tile in mask_tiles]))
+        adjust = adjust_scores(*self._adjustment(mask_tiles))
         kernel, filler = softmax_attention(adjust, kind), copying_filler(queries)
         assert filler.kernel is not None
         # Its report on inf and NaN is of no use here, and is overwritten.

@@ -25,7 +25,7 @@ from ortlite.plan.expression import Term
 
 _TOGETHER = 4  # exponentials, so that no step of one waits for the step before
 OWN_ROWS = 3 + BLOCK + SPARE_ROWS  # of scratch: see _Task
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 
 SoftmaxKind: TypeAlias = Literal["plain", "guarded"]
 
@@ -89,7 +89,7 @@ def softmax_attention(code: Code, adjust: Kernel, kind: SoftmaxKind) -> None:
     keys, values = task.keys, task.values
 
     for lane in task.vectors():
-        (task.peaks + lane).store(code.vector(_LOWEST))  # -inf less itself would be NaN
+        (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN
         (task.totals + lane).store(code.vector(0.0))
         with code.loop(0, values.width) as row:
             (task.sums + row * PANEL + lane).store(code.vector(0.0))
@@ -230,7 +230,7 @@ def adjust_scores(code: Code, terms: tuple[Term, ...], along_lanes: tuple[bool, 
                         operands += [
                             (start + at).load(code.lanes, edge) if value is None else value
                         ]
-                    score = _evaluate(terms, operands, literals)
+                    score = evaluate(terms, operands, literals)
                     if len(terms) > 1:
                         place.store(score)
                     peak.set(peak.get().at_least(score))
@@ -238,7 +238,7 @@ def adjust_scores(code: Code, terms: tuple[Term, ...], along_lanes: tuple[bool, 
                 (peaks + at).store(peak.get())
 
 
-def _evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:
+def evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:
     known: list[Any] = []
     for name, arguments, attributes, number in terms:
         if name in ("operand", "literal"):
