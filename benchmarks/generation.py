@@ -1,5 +1,6 @@
 """Decoders as Optimum exports them, and the greedy loop that a user would write around one."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -44,6 +45,7 @@ def smollm2_4_bits(accuracy_level: int | None = None) -> Path:
     def build() -> onnx.ModelProto:
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+        logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)
         quantizer = MatMulNBitsQuantizer(
             onnx.load(smollm2()), block_size=32, is_symmetric=True, accuracy_level=accuracy_level
         )
@@ -87,11 +89,12 @@ def greedy(
     session, tokens: np.ndarray, others: Mapping[str, np.ndarray] | None = None
 ) -> Iterator[np.ndarray]:
     """The logits for each next token, without end. Each is one run of the session."""
-    pasts = [each.name.replace("present", "past_key_values") for each in session.get_outputs()[1:]]
+    names = [each.name for each in session.get_outputs() if each.name.startswith("present")]
+    pasts = [name.replace("present", "past_key_values") for name in names]
     inputs, feeds, seen = input_shapes(session), dict(others or {}), 0
     while True:
         feeds |= step_feeds(inputs, tokens, seen)
-        logits, *presents = session.run(None, feeds)
+        logits, *presents = session.run(["logits", *names], feeds)
         for name, present in zip(pasts, presents, strict=True):
             if not seen or ".encoder." not in name:  # Only the first run gives the encoder's.
                 feeds[name] = present

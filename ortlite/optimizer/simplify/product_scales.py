@@ -16,7 +16,10 @@ from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.sparse.host import densify
 
 _BROADCASTING_OPSET = 13
+_EXPONENTS = {"Mul": 1, "Div": -1}
 _MOVERS = ("Reshape", "Transpose")
+_CACHE_VIEWS = (*_MOVERS, "Expand", "Slice", "Unsqueeze")
+_LEAST_MILD_SCALE = 1 / 16  # From here to 1, it matters little which operand is scaled.
 
 
 def move_product_scales(graph: Graph) -> None:
@@ -28,8 +31,10 @@ def move_product_scales(graph: Graph) -> None:
         if node.op_type == "Gemm":
             replacements[node] = _then(node, _take_gemm_terms(node, graph), graph)
         elif node.op_type == "MatMul" and graph.constants.keys().isdisjoint(node.inputs):
-            for operand in node.inputs:
-                replacements |= _scale_at_source(operand, graph, producers, consumers)
+            replacements |= _scale_at_source(node.inputs[0], graph, producers, consumers)
+            replacements |= _scale_the_queries(node, graph, producers, consumers) or (
+                _scale_at_source(node.inputs[1], graph, producers, consumers)
+            )
     replace(graph, replacements)
 
 
@@ -56,13 +61,10 @@ def _scale_at_source(
     Exports of attention scale both operands. Behind the product the scale would cost as little,
     but the sums might then overflow or vanish.
     """
-    scaling = producers.get(scaled)
-    if scaling is None or scaling.op_type not in ("Mul", "Div") or scaling.attributes:
+    if (found := _scaling(scaled, graph, producers)) is None:
         return {}
-    place = int(scaling.op_type == "Mul" and scaling.inputs[0] in graph.constants)
-    operand, factor = scaling.inputs[place], graph.constants.get(scaling.inputs[1 - place])
-    if not isinstance(factor, np.ndarray) or factor.ndim:
-        return {}
+    scaling, place, _ = found
+    operand = scaling.inputs[place]
     first, source = None, operand
     while (mover := producers.get(source)) is not None and mover.op_type in _MOVERS:
         first, source = mover, mover.inputs[0]
@@ -75,6 +77,41 @@ def _scale_at_source(
     for reader in consumers[scaled]:
         redirect(reader, {scaled: operand})
     return {scaling: [], first: [scaling, first]}
+
+
+def _scale_the_queries(
+    product: Node, graph: Graph, producers: dict[str, Node], consumers: dict[str, list[Node]]
+) -> dict[Node, list[Node]]:
+    """Hand a scale of keys that the caller keeps to the other operand: it would copy the cache."""
+    queries, scaled = product.inputs
+    if (found := _scaling(scaled, graph, producers)) is None or queries == scaled:
+        return {}
+    scaling, place, factor = found
+    source = keys = scaling.inputs[place]
+    while (view := producers.get(source)) is not None and view.op_type in _CACHE_VIEWS:
+        source = view.inputs[0]
+    is_cache = source != keys and (source in graph.inputs or source in graph.outputs)
+    is_mild = factor and _LEAST_MILD_SCALE <= abs(factor) ** _EXPONENTS[scaling.op_type] <= 1
+    if not is_cache or not is_mild:
+        return {}
+    for reader in consumers[scaled]:
+        redirect(reader, {scaled: keys})
+    product.inputs[0] = graph.fresh_name(queries)
+    graph.types[product.inputs[0]] = dataclasses.replace(graph.type_of(queries), kind="tensor")
+    scaling.inputs[place], scaling.outputs = queries, product.inputs[:1]
+    return {scaling: [], product: [scaling, product]}
+
+
+def _scaling(name: str, graph: Graph, producers: dict[str, Node]) -> tuple[Node, int, float] | None:
+    """The node that makes this value with a constant scalar, the other input's place, and that."""
+    node = producers.get(name)
+    if node is None or node.op_type not in _EXPONENTS or node.attributes:
+        return None
+    place = int(node.op_type == "Mul" and node.inputs[0] in graph.constants)
+    factor = graph.constants.get(node.inputs[1 - place])
+    if not isinstance(factor, np.ndarray) or factor.ndim:
+        return None
+    return node, place, float(factor)
 
 
 def _sole_feeders(graph: Graph) -> dict[str, Node]:
