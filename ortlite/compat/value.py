@@ -22,6 +22,7 @@ from ortlite.framework.status import check_type
 from ortlite.framework.tensor import Tensor, dlpack_device
 from ortlite.graph.ir import ValueType
 from ortlite.runtime.signature import type_name
+from ortlite.runtime.snapshots import snapshot_of
 from ortlite.sparse.everyday import to_device
 
 ElementType: TypeAlias = npt.DTypeLike | int
@@ -108,6 +109,8 @@ class OrtValue:
     def data_ptr(self) -> int:
         """The address of a contiguous tensor on the CPU or in CUDA."""
         tensor = self._tensor()
+        if not tensor.is_contiguous and snapshot_of(tensor.numpy()):  # a cache that has grown
+            tensor = self._value = Tensor.from_numpy(tensor.numpy().copy())
         if tensor.device.kind == "cuda":
             return int(tensor.allocator.view(tensor.buffer, tensor.dtype, tensor.shape).data.ptr)
         if not tensor.device.is_host:

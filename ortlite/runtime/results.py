@@ -12,6 +12,7 @@ from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor, from_arrays, parts_of
 from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import ValueType
+from ortlite.runtime.snapshots import snapshot_of
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_coo, densify
 
@@ -46,6 +47,8 @@ def _own(array: Array, taken: set[int]) -> Array:
     """`array`, or a copy if it is shared. Feeds, constants and views of them are read-only."""
     owner = owner_of(array)
     flags = array.flags
+    if flags.writeable and (snapshot := snapshot_of(array)) and snapshot.hand_over(array):
+        return array
     pins_much_more = owner is not array and owner.nbytes > 2 * array.nbytes + _SLACK_BYTES
     if not (flags.writeable and flags.c_contiguous) or pins_much_more or id(owner) in taken:
         check_allocation(array.shape, array.dtype, "an output")  # it may be a broadcast view

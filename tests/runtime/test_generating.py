@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import ortlite
+from ortlite.kernels.cpu.workspace import Workspaces
+from ortlite.runtime.snapshots import snapshot_of, snapshots_work
+from ortlite.runtime.steps import growing_caches
 from ortlite.runtime.steps.region import Region
 from tests.support import decoders
 from tests.support.decoders import step_feeds
@@ -20,6 +23,13 @@ PROMPT = np.random.default_rng(0).integers(0, decoders.WORDS, (3, 7))
 def model(request):
     with mock.patch.object(Region, "_fall_back", side_effect=AssertionError):
         yield built(request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["copied", "growing"])
+def grows(request, monkeypatch):
+    if request.param:
+        monkeypatch.setattr(growing_caches, "LEAST_BYTES", 0)
+    return request.param and snapshots_work()
 
 
 @functools.cache
@@ -36,14 +46,25 @@ def generate(run, model, tokens, count):
     return steps
 
 
-@pytest.mark.usefixtures("guard_pages")
-def test_greedy_tokens_are_those_of_ort(model):
+def test_greedy_tokens_are_those_of_ort(model, grows, request):
+    if not grows:  # Guarded memory is the test's own, so it never grows.
+        request.getfixturevalue("guard_pages")
     run = functools.partial(ortlite.InferenceSession(model).run, None)
     for prompt in (PROMPT[:1], PROMPT[:, :5], PROMPT[1:2, :1]):
         expected = generate(functools.partial(run_ort, model), model, prompt, 12)
-        assert_same(generate(run, model, prompt, 12), expected, **CLOSE)
+        assert_same(steps := generate(run, model, prompt, 12), expected, **CLOSE)
+        assert bool(snapshot_of(steps[-1][-1])) == grows
 
 
+def test_a_step_reads_shared_heads_where_they_are(model):
+    """So its workspace has no room for the keys of even one layer."""
+    cache = [np.ones((1, decoders.SHARED, 200, decoders.SIZE), np.float32)] * len(decoders.CACHE)
+    with mock.patch.object(Workspaces, "run", autospec=True, side_effect=Workspaces.run) as spy:
+        ortlite.InferenceSession(model).run(None, step_feeds(model, PROMPT[:1, :1], cache))
+    assert max(call.args[1].workspace_bytes for call in spy.call_args_list) < cache[0].nbytes
+
+
+@pytest.mark.usefixtures("grows")
 def test_a_past_may_be_fed_twice_edited_sliced_or_reordered(model):
     session, tokens = ortlite.InferenceSession(model), PROMPT[:, :1]
     _, _, *cache = generate(functools.partial(session.run, None), model, PROMPT, 3)[-1]
@@ -62,5 +83,5 @@ def test_a_past_may_be_fed_twice_edited_sliced_or_reordered(model):
         each[:, :, 2] = 0.5
     step(cache)
     for results, expected in returned:
-        assert all(each.flags.c_contiguous and each.flags.writeable for each in results)
+        assert all(each.flags.writeable for each in results)
         assert_same(results, expected, **CLOSE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ortlite.kernels.cpu.operation import KernelNode, Pattern
 from ortlite.kernels.dispatch import prepare
 from ortlite.lowering.cpu.grouped_heads import bind_grouped, reshapes_for_attention
 from ortlite.lowering.cpu.rearranging import (
+    grow_in_place,
     rearrange,
     rearrange_to,
     rearranging_pattern,
@@ -66,10 +67,12 @@ class NodeBinder:
         nodes: Iterable[Node],
         values: dict[str, Any],
         shapes: Mapping[Node, Shape] | None = None,
+        growing: Container[Node] = (),
     ) -> list[int]:
         """Add the nodes' results to `values`, and return where each fused node's stages end.
 
-        `shapes` overrides the parameters of nodes that state their result's shape.
+        `shapes` overrides the parameters of nodes that state their result's shape. The nodes in
+        `growing` write behind their first input.
         """
         stage_ends, repeats = [], Repeats(binder)
         for node in nodes:
@@ -80,6 +83,8 @@ class NodeBinder:
                     operands[position] = binder.constant(operands[position], self.dtypes[name])
             if shapes and node in shapes:
                 results = [rearrange_to(node, binder, operands[0], shapes[node])]
+            elif node in growing:
+                results = [grow_in_place(node, binder, operands)]
             else:
                 results = self._bind_node(node, binder, repeats, operands)
             values.update(zip(node.outputs, results, strict=True))

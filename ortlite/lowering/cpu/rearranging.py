@@ -65,6 +65,26 @@ def rearrange(
     return selected(node, view, parameters)
 
 
+def grow_in_place(node: Node, binder: Binder, inputs: Sequence[Any]) -> View:
+    """The result of a Concat or an AppendToCache whose first input has room behind it."""
+    past: View
+    past, new, *parameters = inputs
+    axis = _joining_axis([past, new], growing_axis(node))
+    start, count = past.shape[axis], new.shape[axis]
+    if parameters:
+        places, lengths = map(items_of, parameters)
+        if (places, lengths) != ([start] * past.shape[0], [start + count]):
+            raise UnbindableError("the new rows do not all go at the cache's end")
+    if not past.size or not new.size:
+        raise UnbindableError(EMPTY)
+    binder.copy(new, past.narrow(axis, start, count))
+    return past.narrow(axis, 0, start + count)
+
+
+def growing_axis(node: Node) -> int:
+    return int(node.attributes.get("axis", 1)) if node.op_type == "Concat" else 2
+
+
 def rearranged_axes(node: Node, inputs: Sequence[Any], result: View, axis: int) -> InputAxes:
     """As `Operation.input_axes`, for the `rearranged_inputs` of a node that has been bound."""
     source, *parameters = inputs
@@ -130,14 +150,18 @@ def _tile(binder: Binder, view: View, repeats: Array) -> View:
     return binder.reshape(view._replace(shape=sum(pairs, ()), strides=strides), shape)
 
 
-def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
-    model = max(parts, key=lambda part: part.size)
-    if not -model.ndim <= axis < model.ndim:
+def _joining_axis(parts: Sequence[View], axis: int) -> int:
+    if not -parts[0].ndim <= axis < parts[0].ndim:
         raise UnbindableError("the axis is out of range")
-    axis %= model.ndim
+    axis %= parts[0].ndim
     outlines = [(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
     if any(outline != outlines[0] for outline in outlines):
         raise UnbindableError("the parts differ along another axis")
+    return axis
+
+
+def _concatenate(binder: Binder, parts: Sequence[View], axis: int) -> View:
+    axis, model = _joining_axis(parts, axis), max(parts, key=lambda part: part.size)
     if not (parts := [part for part in parts if part.size]):
         raise UnbindableError(EMPTY)
     length = sum(part.shape[axis] for part in parts)

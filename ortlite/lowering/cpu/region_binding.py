@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import enum
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +16,30 @@ from ortlite.kernels.cpu.binder import Binder, Binding, checked_view
 from ortlite.lowering.cpu.batch_cut import find_cut
 from ortlite.lowering.cpu.batch_pieces import LARGE_BATCH_BYTES, LONG_RUN_BYTES, Pieces, piece_size
 from ortlite.lowering.cpu.node_binding import NodeBinder, Outline
+<<<<<<< Updated upstream
 from ortlite.lowering.size_rules import SHORT_VECTOR
+=======
+from ortlite.lowering.cpu.rearranging import growing_axis
+from ortlite.lowering.cpu.size_rules import SHORT_VECTOR
+>>>>>>> Stashed changes
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.plan.pending import derive
 from ortlite.plan.views import UnbindableError, View, check_room
 from ortlite.sparse.host import read_only
+
+
+class Mode(enum.Enum):
+    PLAIN = enum.auto()  # A large batch goes in pieces if it can.
+    WHOLE = enum.auto()
+    GROWING = enum.auto()  # Whole, and each of the `growths` happens in the memory of its past.
+
+
+class Growth(NamedTuple):
+    """An output that is an input with more behind it along an axis, as a decoder's cache is."""
+
+    past: str
+    present: str
+    axis: int
 
 
 class Inputs(NamedTuple):
@@ -35,6 +56,7 @@ class BoundRegion(NamedTuple):
     known: dict[str, Array]  # the outputs that the shapes decide
     stage_ends: list[int]  # for each fused node, if the batch is whole
     is_long: bool
+    lengths: list[int]  # of the presents that grow in place; they are not among the `computed`
 
 
 class RegionBinder:
@@ -71,34 +93,48 @@ class RegionBinder:
         self.by_value = [name for name in given if name not in self.by_items]
         self.by_layout = [name for name in graph.inputs if name in data - parameters]
         self.by_shape = [name for name in graph.inputs if name not in data | parameters]
+        self._growths = self._find_growths()
+        self.growths = list(self._growths.values())
 
-    def bind(self, inputs: Inputs, *, keep_whole: bool) -> BoundRegion:
-        """A large batch is bound in pieces if it can be, unless asked to `keep_whole`."""
+    def bind(self, inputs: Inputs, mode: Mode) -> BoundRegion:
         graph, binder = self._graph, Binder(self._threads)
         values: dict[str, Any] = self._constants | inputs.arrays | self._views(binder, inputs)
         values.update({name: Outline(shape) for name, shape in inputs.shapes.items()})
-        stage_ends = self._nodes.bind(binder, graph.nodes, values)
+        growing = self._growths if mode is Mode.GROWING else {}
+        stage_ends = self._nodes.bind(binder, graph.nodes, values, growing=growing)
 
-        computed = [name for name in graph.outputs if type(values[name]) is View]
-        known = {
-            name: derive(read_only, values[name]) for name in graph.outputs if name not in computed
-        }
+        lengths = {name: values[name].shape[axis] for _, name, axis in growing.values()}
+        outputs = [name for name in graph.outputs if name not in lengths]
+        computed = [name for name in outputs if type(values[name]) is View]
+        known = {name: derive(read_only, values[name]) for name in outputs if name not in computed}
         for name in computed:
             check_room(values[name].shape, f"value {name!r}")
         binding = binder.finish([values[name] for name in computed])
         workspace = binding.workspace_bytes
-        if workspace >= LARGE_BATCH_BYTES and not keep_whole:
+        if workspace >= LARGE_BATCH_BYTES and mode is Mode.PLAIN:
             binding = self._in_pieces(inputs, values, computed, workspace) or binding
 
         made = [values[name] for name in self._computed_data]
         binding.tables.extend(value for value in made if type(value) is np.ndarray)
-        return BoundRegion(binding, computed, known, stage_ends, workspace >= LONG_RUN_BYTES)
+        is_long = workspace >= LONG_RUN_BYTES
+        return BoundRegion(binding, computed, known, stage_ends, is_long, list(lengths.values()))
 
     def bytes_of(self, bound: BoundRegion) -> int:
         """The memory that was made for one set of sizes."""
         owners = _owners([*bound.known.values(), *bound.binding.tables])
         made = [array.nbytes for key, array in owners.items() if key not in self._constant_owners]
         return bound.binding.script.words.nbytes + sum(made)
+
+    def _find_growths(self) -> dict[Node, Growth]:
+        inputs, outputs = set(self.by_layout), set(self._graph.outputs)
+        found = {
+            node: Growth(names[0], node.outputs[0], growing_axis(node))
+            for node, names in self._nodes.data_inputs.items()
+            if node.op_type in ("AppendToCache", "Concat") and len(names) == 2
+            if names[0] in inputs and node.outputs[0] in outputs
+        }
+        uses = collections.Counter(growth.past for growth in found.values())
+        return {node: growth for node, growth in found.items() if uses[growth.past] == 1}
 
     def _views(self, binder: Binder, inputs: Inputs) -> dict[str, View]:
         dtypes, joined = self._nodes.dtypes, self._only_joined

@@ -14,11 +14,12 @@ from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.cpu.operation import KernelNode
 from ortlite.kernels.cpu.workspace import TimedParts, Workspaces
 from ortlite.lowering.cpu.plans import Plans
-from ortlite.lowering.cpu.region_binding import BoundRegion, RegionBinder
+from ortlite.lowering.cpu.region_binding import BoundRegion, Mode, RegionBinder
 from ortlite.optimizer.settings import Settings
 from ortlite.plan.views import UnbindableError
 from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.profiler import Profiler
+from ortlite.runtime.steps.growing_caches import GrowingCaches
 from ortlite.runtime.steps.region_twin import Obstacle, Twin
 from ortlite.runtime.steps.step import RunContext, Step, Values
 
@@ -44,23 +45,24 @@ class Region(Step):
         self._binder = RegionBinder(graph, once, settings.threads)
         self._rows = self._generated_rows()
         self._plans, self._recent = Plans(self._binder), _Recent()
+        self._caches = GrowingCaches(self._binder.growths)
         self._twins: dict[Obstacle, Twin] = {}
         self._latest_twin: tuple[Twin, str] | None = None  # if the latest run needed one, and why
 
     def run(self, values: Values, context: RunContext) -> None:
-        bound = self._bound(values)
+        if self._binder.growths and self._run_growing(values, context):
+            return
+        bound = self._bound(values, Mode.PLAIN)
         if isinstance(bound, str):
             self._fall_back(values, context, bound)
-        elif not bound.is_long:
-            self._run_bound(bound, values, context)
-        else:  # Between stages, Ctrl-C and `terminate` get their turn.
-            stages = range(bound.binding.script.stage_count)
-            parts = [(range(n, n + 1), lambda *_: context.check_stop()) for n in stages]
-            self._run_bound(bound, values, context, parts)
+        elif reason := self._run_bound(bound, values, _pauses(bound, context)):
+            self._fall_back(values, context, reason)
+        elif self._binder.growths:
+            self._caches.expect_back(values)
 
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
-        bound = self._bound(values, keep_whole=True)  # so that each step has one time
+        bound = self._bound(values, Mode.WHOLE)  # so that each step has one time
         if isinstance(bound, str):
             self._fall_back(values, context, bound)
             return
@@ -73,7 +75,8 @@ class Region(Step):
             (range(*edge), functools.partial(profiler.record_step, row))
             for edge, row in zip(edges, rows, strict=False)
         ]
-        self._run_bound(bound, values, context, timed)
+        if reason := self._run_bound(bound, values, timed):
+            self._fall_back(values, context, reason)
 
     def explain(self) -> list[ExplainRow]:
         if (latest := self._latest_twin) is None:
@@ -86,12 +89,31 @@ class Region(Step):
     def release_memory(self) -> None:
         self._recent, self._twins, self._latest_twin = _Recent(), {}, None
         self._plans.forget()
+        self._caches = GrowingCaches(self._binder.growths)
         self._workspaces.release()
 
-    def _bound(self, values: Values, *, keep_whole: bool = False) -> BoundRegion | str:
+    def _run_growing(self, values: Values, context: RunContext) -> bool:
+        """Whether the pasts could grow in place, and did."""
+        caches = self._caches
+        if (store := caches.claim(values)) is None:
+            return False
+        own = values | store.pasts()
+        bound = self._bound(own, Mode.GROWING)
+        if isinstance(bound, str):
+            caches.are_of_use &= isinstance(self._bound(values, Mode.PLAIN), str)
+            return False
+        if not store.make_ready(values, bound.lengths):
+            return False
+        if self._run_bound(bound, own, _pauses(bound, context)):
+            return False
+        own |= caches.presents(store)
+        values.update({name: own[name] for name in self.outputs})
+        return True
+
+    def _bound(self, values: Values, mode: Mode) -> BoundRegion | str:
         """The binding, or why there is none."""
         binder, self._latest_twin = self._binder, None
-        key: list[Hashable] = [keep_whole, *[values[name].shape for name in binder.by_shape]]
+        key: list[Hashable] = [mode, *[values[name].shape for name in binder.by_shape]]
         for name in binder.by_layout + binder.by_items + binder.by_value:
             array = values[name]
             if type(array) is not np.ndarray:
@@ -104,26 +126,23 @@ class Region(Step):
         if (entry := recent.entries.get(frozen)) is not None:
             return entry[0]
         try:
-            bound = self._plans.bind(values, keep_whole=keep_whole)
+            bound = self._plans.bind(values, mode)
         except UnbindableError as error:
             return recent.add(frozen, str(error), 0)
         return recent.add(frozen, bound, binder.bytes_of(bound))
 
-    def _run_bound(
-        self, bound: BoundRegion, values: Values, context: RunContext, parts: TimedParts = ()
-    ) -> None:
+    def _run_bound(self, bound: BoundRegion, values: Values, parts: TimedParts) -> str:
+        """Returns why it failed, if it did."""
         values.update(bound.known)
-        if not bound.computed:
-            return
+        if not bound.computed and not bound.lengths:
+            return ""
         inputs = [values[name] for name in self._binder.by_layout]
         try:
             results = self._workspaces.run(bound.binding, inputs, parts)
         except UnbindableError as error:  # such as for an index out of range
-            reason = str(error)
-        else:
-            values.update(zip(bound.computed, results, strict=True))
-            return
-        self._fall_back(values, context, reason)
+            return str(error)
+        values.update(zip(bound.computed, results, strict=True))
+        return ""
 
     def _fall_back(self, values: Values, context: RunContext, reason: str) -> None:
         obstacle = Obstacle.among(values[name] for name in self.inputs)
@@ -159,6 +178,12 @@ class _Recent:
         self.entries[key] = bound, nbytes
         self._nbytes += nbytes
         return bound
+
+
+def _pauses(bound: BoundRegion, context: RunContext) -> TimedParts:
+    """Between the stages of a long run, Ctrl-C and `terminate` get their turn."""
+    stages = range(bound.binding.script.stage_count if bound.is_long else 0)
+    return [(range(n, n + 1), lambda *_: context.check_stop()) for n in stages]
 
 
 def _row(node: KernelNode, graph: Graph) -> ExplainRow:
