@@ -67,8 +67,9 @@ def rearrange(
 
 def grow_in_place(node: Node, binder: Binder, inputs: Sequence[Any]) -> View:
     """The result of a Concat or an AppendToCache whose first input has room behind it."""
-    past: View
-    past, new, *parameters = inputs
+
+    past: View = inputs[0]
+    new, *parameters = inputs[1:]
     axis = _joining_axis([past, new], growing_axis(node))
     start, count = past.shape[axis], new.shape[axis]
     if parameters:

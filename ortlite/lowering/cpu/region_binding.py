@@ -16,12 +16,8 @@ from ortlite.kernels.cpu.binder import Binder, Binding, checked_view
 from ortlite.lowering.cpu.batch_cut import find_cut
 from ortlite.lowering.cpu.batch_pieces import LARGE_BATCH_BYTES, LONG_RUN_BYTES, Pieces, piece_size
 from ortlite.lowering.cpu.node_binding import NodeBinder, Outline
-<<<<<<< Updated upstream
-from ortlite.lowering.size_rules import SHORT_VECTOR
-=======
 from ortlite.lowering.cpu.rearranging import growing_axis
-from ortlite.lowering.cpu.size_rules import SHORT_VECTOR
->>>>>>> Stashed changes
+from ortlite.lowering.size_rules import SHORT_VECTOR
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from ortlite.plan.pending import derive
 from ortlite.plan.views import UnbindableError, View, check_room
