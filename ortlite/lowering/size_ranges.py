@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -61,9 +61,7 @@ class SizeRanges(Generic[T]):
     def __init__(self) -> None:
         self._families: dict[Hashable, _Family[T]] = {}
 
-    def bind(
-        self, kind: Hashable, parts: list[Sequence[int]], given: list[Array], bind: Bind[T]
-    ) -> T:
+    def bind(self, kind: Hashable, parts: list[Any], given: list[Array], bind: Bind[T]) -> T:
         """`bind(parts, given)`, from a plan if one holds. `kind` is all else that it depends on."""
         sizes = np.array([size for part in parts for size in part], np.int64)
         form = (kind, *map(len, parts))
@@ -89,9 +87,7 @@ class SizeRanges(Generic[T]):
         self._families = {}
 
 
-def _traced(
-    parts: list[Sequence[int]], given: list[Array], varying: Array, bind: Bind[T]
-) -> Template[T]:
+def _traced(parts: list[Any], given: list[Array], varying: Array, bind: Bind[T]) -> Template[T]:
     trace = Trace()
     sizes = iter(variables(trace, list(itertools.chain(*parts)), varying.tolist()))
     pending = [Pending(trace, array) for array in given]
