@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from ortlite.codegen.target import current_target
-from ortlite.codegen.values import Int, Mask, intrinsic, splat
+from ortlite.codegen.values import I32, Int, Mask, intrinsic, splat
 
 QUAD = 4
 PAIR_LIMIT = 128  # 255 times this fits in 16 bits
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
+_ONES, _TOP_BITS = 0x00010001, 0x80808080 - 2**32  # of each pair, and of each byte
 _SEGMENT = 16  # bytes; the quick shuffles stay within one
 
 
@@ -41,6 +42,10 @@ class Dot(enum.Enum):
         return np.dtype(np.uint8 if self in (Dot.VNNI, Dot.PAIRS) else np.int8)
 
     @property
+    def sorted_feature_type(self) -> np.dtype[Any]:
+        return np.dtype(np.int8) if self.limits_pairs else self.feature_type
+
+    @property
     def limits_pairs(self) -> bool:
         """If so, the first two weights of a quad, and the last two, may add up to ±PAIR_LIMIT."""
         return self is Dot.PAIRS
@@ -56,13 +61,7 @@ def dot(total: Int, features: Int, weights: Int) -> Int:
         case Dot.NEON:
             name = "aarch64.neon.sdot.v4i32.v16i8"
         case Dot.PAIRS:
-            name = "x86.avx2.{}" if lanes == 8 else "x86.avx512.{}.512"
-            first, second = (
-                ("pmadd.ub.sw", "pmadd.wd") if lanes == 8 else ("pmaddubs.w", "pmaddw.d")
-            )
-            pairs = intrinsic(builder, name.format(first), ir.VectorType(_I16, 2 * lanes), operands)
-            ones = splat(builder, _I16(1), 2 * lanes)
-            return total + total.like(intrinsic(builder, name.format(second), kind, [pairs, ones]))
+            return total + _by_pairs(features, weights, total.filled(_ONES))
         case Dot.PORTABLE:
             even, odd = (
                 total.like(builder.bitcast(builder.mul(a, b), kind))
@@ -72,13 +71,52 @@ def dot(total: Int, features: Int, weights: Int) -> Int:
     return total.like(intrinsic(builder, name, kind, [total.raw, *operands]))
 
 
-def as_features(stored: Int, dtype: np.dtype[Any]) -> Int:
-    """Bytes of `dtype` as `dot` takes them, which adds `feature_offset` to each."""
-    return stored ^ -0x7F7F7F80 if feature_offset(dtype) else stored
+def sorted_parts(weights: Int) -> list[Int]:
+    """Quads as `sorted_dot` takes them.
+
+    If pairs are limited, a pair's weights must have one sign, and a lone negative one come second.
+    Their magnitudes are then the unsigned side, with which no pair can saturate.
+    """
+    if not Dot.current().limits_pairs:
+        return [weights]
+    each, pairs = (weights.like(_as(weights, element)) for element in (_I8, _I16))
+    sizes = (0 - each).where(each < 0, each)
+    return [_like(weights, sizes.raw), _like(weights, (pairs >> 15 | 1).raw)]
 
 
-def feature_offset(dtype: np.dtype[Any]) -> int:
-    return int(np.iinfo(Dot.current().feature_type).min - np.iinfo(dtype).min)
+def sorted_dot(total: Int, features: Int, parts: Sequence[Int]) -> Int:
+    """As `dot`, for weights of any size, and features of `Dot.sorted_feature_type`."""
+    if Dot.current().limits_pairs:
+        return total + _by_pairs(parts[0], features, parts[1])
+    return dot(total, features, parts[0])
+
+
+def _by_pairs(unsigned: Int, signed: Int, factors: Int) -> Int:
+    """Each pair's sum saturates at 16 bits, and is then multiplied by its 16-bit factor."""
+    builder, lanes = unsigned.builder, unsigned.lanes
+    first, second = (
+        ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
+        if lanes == 8
+        else ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
+    )
+    words = _as(factors, _I16)
+    pairs = intrinsic(builder, first, words.type, [_as(unsigned, _I8), _as(signed, _I8)])
+    return factors.like(intrinsic(builder, second, factors.raw.type, [pairs, words]))
+
+
+class Recoding(NamedTuple):
+    """From the type that codes are stored in to the one that a dot product takes."""
+
+    stored: np.dtype[Any]
+    wanted: np.dtype[Any]
+
+    @property
+    def offset(self) -> int:
+        """What is added to each byte."""
+        return int(np.iinfo(self.wanted).min - np.iinfo(self.stored).min)
+
+    def __call__(self, quads: Int) -> Int:
+        return quads ^ _TOP_BITS if self.offset else quads
 
 
 def dealt(row: Int) -> Int:
@@ -91,6 +129,13 @@ def interleaved(rows: Sequence[Int]) -> list[Int]:
     """Four `dealt` rows of bytes as four vectors of quads, each quad with a byte of every row."""
     front, back = _zipped(rows[0], rows[1], _I8), _zipped(rows[2], rows[3], _I8)
     return [*_zipped(front[0], back[0], _I16), *_zipped(front[1], back[1], _I16)]
+
+
+def widened_bytes(quads: Int, factor: int) -> Int:
+    """Unsigned bytes times `factor`, in 16 bits each: a vector of twice the length."""
+    builder, lanes = quads.builder, 2 * quads.lanes
+    words = quads.like(builder.zext(_as(quads, _I8), ir.VectorType(_I16, 2 * lanes))) * factor
+    return quads.like(builder.bitcast(words.raw, ir.VectorType(I32, lanes)))
 
 
 def has_bit(quads: Int, bit: Int) -> Mask:

@@ -195,5 +195,4 @@ def test_a_packed_weight_takes_at_most_two_and_a_half_bytes_a_non_zero():
     matrix = np.random.default_rng(4).normal(0, 30, (768, 768)).clip(-127, 127).astype(np.int8)
     matrix[abs(matrix) < np.quantile(abs(matrix), 0.9)] = 0
     weight = IntegerWeight(matrix, np.int8(0), transposed=False, sparse=True).packed
-    limit = 2.8 if Dot.current().limits_pairs else 2.5  # Large weights of one sign cannot pair.
-    assert weight.nbytes <= limit * np.count_nonzero(matrix)
+    assert weight.nbytes <= 2.5 * np.count_nonzero(matrix)

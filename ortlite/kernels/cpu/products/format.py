@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ortlite.codegen.jit import Kernel
+from ortlite.codegen.quads import Dot
 from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import HALF_FLOATS
@@ -86,6 +87,11 @@ class Packing(ABC):
     @abstractmethod
     def unpack(self) -> Constant:
         """The matrix again, rows by depth, in its own element type."""
+
+    @classmethod
+    def feature_type(cls) -> np.dtype[Any]:
+        """For integers, that of the bytes in its slices."""
+        return Dot.current().feature_type
 
     def tile(self) -> Kernel:
         """For a slice with tokens along its lanes. The first block writes the sums; others add."""

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ortlite.codegen.quads import Dot
+from ortlite.codegen.quads import Dot, Recoding
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
+from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.products.integer_multiply import (
     Offsets,
     add_integer_product,
@@ -82,10 +83,11 @@ class IntegerProduct(Product):
     def _result_type(self, leaves: bool) -> np.dtype[Any]:
         return self.types.result if leaves or self.epilogue is None else self.epilogue.stored_as
 
-    def _offsets(self, zero_point: View) -> Offsets:
+    def _offsets(self, zero_point: View, packing: Packing) -> Offsets:
         if zero_point.size != 1:
             raise UnbindableError("generated kernels take one zero point for the whole input")
-        return Offsets(self.types.codes, zero_point, self._weight.totals, self._biases)
+        recoding = Recoding(self.types.codes, packing.feature_type())
+        return Offsets(recoding, zero_point, self._weight.totals, self._biases)
 
     def _as_bytes(self, binder: Binder, x: View, axis: int) -> View:
         """The codes in a buffer of the binder's, adjacent along `axis`. A copy is made once."""
@@ -104,19 +106,20 @@ class IntegerProduct(Product):
         if not epilogue.fits(shape):
             sums = self._multiply_along(binder, inputs, axis, Epilogue(), True)
             return epilogue.after(binder, sums, leaves=leaves)
-        dtype, offsets = self._result_type(leaves), self._offsets(zero_point)
+        dtype = self._result_type(leaves)
         result, views = token_matrices(binder, x, axis, shape, epilogue, leaves, dtype)
         packing = weight.packing_for(x.size // weight.depth)
+        offsets = self._offsets(zero_point, packing)
         if one_token := x.size == weight.depth:
             views = [view.matrix_transpose() for view in views]
         sums, features, *operands = views
         features = self._as_bytes(binder, features, -1)
         if one_token:
             tiling = vector_tiling(packing, binder.threads)
-            filler = vector_byte_filler(tiling.tile(features, all_lanes=True), features.dtype)
+            filler = vector_byte_filler(tiling.tile(features, all_lanes=True), offsets.recoding)
         else:
             tiling = product_tiling(sums.shape, weight, binder.threads, packing)
-            filler = copying_byte_filler(tiling.tile(features, all_rows=True), features.dtype)
+            filler = copying_byte_filler(tiling.tile(features, all_rows=True), offsets.recoding)
         binder.may_overwrite(operands, sums)
         epilogue = Epilogue(epilogue.operation, operands)
         add_integer_product(

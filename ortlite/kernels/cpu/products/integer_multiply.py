@@ -13,7 +13,7 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
-from ortlite.codegen.quads import QUAD, as_features, feature_offset
+from ortlite.codegen.quads import QUAD, Recoding
 from ortlite.codegen.script import SCRATCH, Argument, Call, Linear, Stage
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array, address_of
@@ -36,7 +36,7 @@ _ORIGINS = _SPARE + SPARE_BYTES
 class Offsets(NamedTuple):
     """What the origins are made of."""
 
-    codes: np.dtype[Any]  # the type of the input's codes
+    recoding: Recoding  # of the input's codes
     zero_point: View  # of the input; one element
     totals: Array  # of each row's weights, in int32
     biases: Array  # likewise
@@ -52,14 +52,14 @@ class ByteFiller(NamedTuple):
     arguments: Sequence[Argument]
 
 
-def copying_byte_filler(features: Tile, dtype: np.dtype[Any]) -> ByteFiller:
+def copying_byte_filler(features: Tile, recoding: Recoding) -> ByteFiller:
     """It reads PANEL bytes of each row, which must be adjacent."""
-    return ByteFiller(_fill_rows(dtype), features[:2])
+    return ByteFiller(_fill_rows(recoding), features[:2])
 
 
-def vector_byte_filler(features: Tile, dtype: np.dtype[Any]) -> ByteFiller:
+def vector_byte_filler(features: Tile, recoding: Recoding) -> ByteFiller:
     """For one token, whose features must be adjacent. It reads less than PANEL past the last."""
-    return ByteFiller(_fill_vector(dtype), features[:1])
+    return ByteFiller(_fill_vector(recoding), features[:1])
 
 
 def add_integer_product(
@@ -95,7 +95,7 @@ def add_integer_product(
         "lanes": 1 if one_token else tiling.lanes,
     }
     tile = packing.one_token_tile() if one_token else packing.tile()
-    kernel = _multiply(tile, filler.kernel, offsets.codes, zero_point.dtype, one_token)
+    kernel = _multiply(tile, filler.kernel, offsets.recoding, zero_point.dtype, one_token)
     calls = [Call(kernel, kernel.arranged(arguments, filler.arguments))]
     calls += epilogue.calls(binder, tiling, sums, tiling.tile(result), (INT32, result.dtype))
     scratch = start + ITEM * room * (1 if one_token else PANEL)
@@ -107,7 +107,7 @@ def _multiply(
     code: Code,
     tile: Kernel,
     filler: Kernel,
-    codes: np.dtype[Any],
+    recoding: Recoding,
     zero_type: np.dtype[Any],
     one_token: bool,
 ) -> None:
@@ -118,7 +118,7 @@ def _multiply(
         code.integers(np.int32, name) + code.integer("first_row")
         for name in ("row_totals", "biases")
     )
-    zero_point = _code_at(code, zero_type) + feature_offset(codes)
+    zero_point = _code_at(code, zero_type) + recoding.offset
     filler_arguments = [code.integer() for _ in range(filler.argument_count - 4)]
 
     for row, mask in code.vectors(rows):
@@ -141,28 +141,28 @@ def _code_at(code: Code, dtype: np.dtype[Any]) -> Int:
 
 
 @generated
-def _fill_rows(code: Code, dtype: np.dtype[Any]) -> None:
+def _fill_rows(code: Code, recoding: Recoding) -> None:
     first, count, slice_, _ = (
         code.integer(),
         code.integer(),
         code.integers(np.int32),
         code.integer(),
     )
-    source, row_stride = code.integers(dtype), code.integer()
+    source, row_stride = code.integers(recoding.stored), code.integer()
     with code.loop(0, count) as row:
         quads = (source + (first + row) * row_stride).as_integers(np.int32)
         for at in range(0, ROW_QUADS, code.lanes):
-            (slice_ + row * ROW_QUADS + at).store(as_features((quads + at).load(code.lanes), dtype))
+            (slice_ + row * ROW_QUADS + at).store(recoding((quads + at).load(code.lanes)))
 
 
 @generated
-def _fill_vector(code: Code, dtype: np.dtype[Any]) -> None:
+def _fill_vector(code: Code, recoding: Recoding) -> None:
     first, count, slice_, _ = (
         code.integer(),
         code.integer(),
         code.integers(np.int32),
         code.integer(),
     )
-    quads = (code.integers(dtype) + first).as_integers(np.int32)
+    quads = (code.integers(recoding.stored) + first).as_integers(np.int32)
     with code.loop(0, (count + (QUAD - 1)) // QUAD, code.lanes) as at:
-        (slice_ + at).store(as_features((quads + at).load(code.lanes), dtype))
+        (slice_ + at).store(recoding((quads + at).load(code.lanes)))

@@ -2,7 +2,7 @@
 
 Their matrices have the zero point taken off, so a pruned weight is 0. They are int8, or int16 with
 values of up to ±255, which take several bytes. A slice has a row of PANEL bytes for each feature,
-of the type that `dot` takes, and a tile may rearrange it. Sums are int32.
+of the format's `feature_type`, and a tile may rearrange it. Sums are int32.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import QUAD, dealt, dot, interleaved
+from ortlite.codegen.quads import QUAD, dealt, dot, interleaved, sorted_dot
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array, Shape
 from ortlite.kernels.cpu.products.tiles import TileTask
@@ -22,7 +22,7 @@ from ortlite.kernels.cpu.tiling import PANEL
 
 BYTE_BLOCK = 768  # the most features in a slice
 CACHED_BLOCK = 384  # as many as stay in the first cache level: 24 KiB
-SPARE_BYTES = 28 << 10  # of scratch, at the argument `spare`, for a tile's own use
+SPARE_BYTES = 52 << 10  # of scratch, at the argument `spare`, for a tile's own use
 ROW_QUADS = PANEL // QUAD  # in a row of a slice
 
 
@@ -61,6 +61,12 @@ class IntegerRegisters:
         repeated = self._code.integer_vector(weights)
         for total, vector in zip(self._totals[row], features, strict=True):
             total.set(dot(total.get(), vector, repeated))
+
+    def add_sorted(self, row: int, parts: Sequence[Int], features: Sequence[Int]) -> None:
+        """The same for the `sorted_parts` of one quad."""
+        repeated = [self._code.integer_vector(part) for part in parts]
+        for total, vector in zip(self._totals[row], features, strict=True):
+            total.set(sorted_dot(total.get(), vector, repeated))
 
     def store(self) -> None:
         for place, totals in zip(self._places, self._totals, strict=True):

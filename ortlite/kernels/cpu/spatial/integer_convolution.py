@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
-from ortlite.codegen.quads import QUAD, as_features, has_bit, select_bytes
+from ortlite.codegen.quads import QUAD, Recoding, has_bit, select_bytes
 from ortlite.codegen.script import Call, Stage
 from ortlite.framework.arrays import Array, Shape
 from ortlite.graph.ir import Constant
@@ -89,7 +88,8 @@ class IntegerConvolution(IntegerProduct):
         tiling = product_tiling(sums.shape, weight, binder.threads, packing)
         channels = tiling.tile(x, all_rows=True, all_lanes=True)
         taps = tap_arguments(binder, planes, channels, tiling.first_lane)
-        filler, offsets = ByteFiller(_gather_patches(x.dtype), taps), self._offsets(inputs[1])
+        offsets = self._offsets(inputs[1], packing)
+        filler = ByteFiller(_gather_patches(offsets.recoding), taps)
         binder.may_overwrite(operands, sums)
         epilogue = Epilogue(epilogue.operation, operands)
         add_integer_product(binder, tiling, packing, offsets, filler, epilogue, sums)
@@ -136,11 +136,11 @@ def _split_bytes(code: Code, known_stride: int | None) -> None:
 
 
 @generated
-def _gather_patches(code: Code, dtype: np.dtype[Any]) -> None:
+def _gather_patches(code: Code, recoding: Recoding) -> None:
     """Goes tap by tap, since the rows of one tap share their masks. It takes `tap_arguments`."""
     first, count, slice_ = code.integer(), code.integer(), code.integers(np.int32)
     padding = code.integer_vector((code.integer() & 0xFF) * _EVERY_BYTE)
-    planes, channel_stride, first_lane = code.integers(dtype), code.integer(), code.integer()
+    planes, channel_stride, first_lane = code.integers(np.int8), code.integer(), code.integer()
     offsets, inside = code.integers(), code.integers(np.uint8) + first_lane
     taps, inside_pitch = code.integer(), code.integer()
     parts = range(0, ROW_QUADS, code.lanes)
@@ -154,6 +154,6 @@ def _gather_patches(code: Code, dtype: np.dtype[Any]) -> None:
         with code.loop(first_row, count, taps) as row:
             for at, mask in zip(parts, masks, strict=True):
                 stored = (source.get().as_integers(np.int32) + at).load(code.lanes)
-                features = select_bytes(mask, as_features(stored, dtype), padding)
+                features = select_bytes(mask, recoding(stored), padding)
                 (slice_ + row * ROW_QUADS + at).store(features)
             source.set(source.get() + channel_stride)

@@ -3,6 +3,7 @@
 The layout is that of SortedRows, with a quad for an entry. For many tokens a tile takes row after
 row, and interleaves the four features of each quad. For one, a group's rows lie across the lanes.
 A weight that does not fit a byte is several entries in one column, and padding has the weight 0.
+A row's weights are in the order that `sorted_parts` asks for.
 """
 
 from __future__ import annotations
@@ -15,8 +16,7 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import PAIR_LIMIT, QUAD, Dot, dot
-from ortlite.codegen.target import CACHE_LINE
+from ortlite.codegen.quads import QUAD, Dot, sorted_dot, sorted_parts, widened_bytes
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array
 from ortlite.graph.ir import Constant
@@ -29,14 +29,20 @@ from ortlite.kernels.cpu.products.integer_tiles import (
     quads_of,
     scattered,
 )
-from ortlite.kernels.cpu.products.sorted_rows import ROW_SCALE, Groups, SortedRows, placed_entries
+from ortlite.kernels.cpu.products.sorted_rows import (
+    ROW_SCALE,
+    Group,
+    Groups,
+    SortedRows,
+    placed_entries,
+)
 from ortlite.kernels.cpu.products.tiles import widths
 from ortlite.kernels.cpu.tiling import PANEL, even_piece
 from ortlite.sparse.host import as_csr
 
 GROUP = 16
 _BLOCK = 256  # what a one-byte column reaches
-_KINDS = 4  # of weights: large and small positive ones, then large and small negative ones
+_STEP = 4 * GROUP  # the quads that `_spread` makes of one from each row
 _FIXED_COST = 0.05
 _PREFETCH_QUADS = 256
 
@@ -62,6 +68,10 @@ class SparseQuads(SortedRows):
         return streaming_cost(2 * entries + 2 / _BLOCK, entries + 2 / _BLOCK)
 
     @classmethod
+    def feature_type(cls) -> np.dtype[Any]:
+        return Dot.current().sorted_feature_type
+
+    @classmethod
     def group(cls) -> int:
         return GROUP
 
@@ -70,18 +80,13 @@ class SparseQuads(SortedRows):
         return even_piece(traits.depth, _BLOCK), traits.chunk or cls.chunk_for(traits.rows)
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
-        """Two weights of one sign become neighbours only if both are small."""
         matrix = as_csr(matrix)
         given, shape = self.locate(matrix)
         variant = matrix.indices.dtype, transposed, self.traits.dtype
-        counts = np.zeros((*shape, _KINDS), np.uint16)
+        counts = np.zeros((*shape, 2), np.uint16)
         _count_pieces(*variant).by_name(**given, counts=counts)
-        large_plus, small_plus, large_minus, small_minus = np.moveaxis(counts, -1, 0)
-        plus, minus = large_plus + small_plus, large_minus + small_minus
-        room = np.maximum(
-            plus + np.maximum(large_plus, minus), minus + np.maximum(large_minus, plus)
-        )
-        quads = (room + (QUAD - 1)) // QUAD
+        pairs = (counts + 1) // 2
+        quads = (pairs[..., 0] + pairs[..., 1] + 1) // 2
         cursors, size = self.form_groups(quads)
         heads = self.arrays["heads"].reshape(len(quads), -1, GROUP + 1)
         in_order = np.sort(quads, axis=1)[:, ::-1].reshape(len(quads), -1, GROUP)
@@ -89,7 +94,7 @@ class SparseQuads(SortedRows):
         for name, dtype in (("values", np.int8), ("columns", np.uint8)):
             self.arrays[name] = self.allocate((size + 1, QUAD), dtype)
             self.arrays[name].fill(0)
-        counts[..., 1::2], counts[..., ::2] = counts[..., ::2], 0  # Small ones follow the large.
+        counts.fill(0)
         place = _place_pieces(*variant)
         place.by_name(**given, **self.arrays, ranks=counts, quads=quads, cursors=cursors)
 
@@ -114,23 +119,64 @@ FORMAT = SparseQuads
 
 @generated
 def sparse_quads_tile(code: Code) -> None:
-    task, values = IntegerTask(code), code.integers(np.int32, "values")
+    task, steps = IntegerTask(code), code.integers(np.int32, "spare")
     groups = Groups(code, task, GROUP, PANEL)
+    widest = min(PANEL // code.lanes, code.target.registers * 3 // 8)  # More would be spilled.
+    width = task.lanes.where(task.lanes <= widest * code.lanes, PANEL // 2)
     deal_slice(code, task)
-    for vectors in widths(code, task.lanes, PANEL // code.lanes):
-        for group in groups.each():
-            with code.loop(0, GROUP) as member:
-                head, ahead = group.rows[member], group.stop + member * (CACHE_LINE // QUAD)
-                (values + ahead).prefetch()
-                (groups.columns + ahead * QUAD).prefetch()
-                row = group.chunk_start + head // ROW_SCALE
-                registers = IntegerRegisters(code, task, [row], 0, vectors)
-                stop = group.stop - head % ROW_SCALE * GROUP
-                with code.loop(group.start + member, stop, GROUP) as entry:
-                    columns = groups.columns + entry * QUAD
-                    rows = [task.quads + columns[n] * ROW_QUADS for n in range(QUAD)]
-                    registers.add(0, values[entry], quads_of(code, rows, vectors))
-                registers.store()
+    for group in groups.each():
+        end = _spread(code, group, groups.columns, steps)
+        with code.loop(0, task.lanes, width) as lane:
+            for vectors in widths(code, width.at_most(task.lanes - lane), widest):
+                _multiply_group(code, task, group, steps, end, lane, vectors)
+
+
+def _multiply_group(
+    code: Code,
+    task: IntegerTask,
+    group: Group,
+    steps: Pointer[Int],
+    end: Int,
+    lane: Int,
+    vectors: int,
+) -> None:
+    """Narrow rows go together, or the work between their loops would outweigh that inside."""
+    together = next(n for n in (4, 2, 1) if n * vectors <= code.target.registers // 2)
+    slice_ = (task.quads + lane // QUAD).in_register()
+    part_starts = range(2 * GROUP, (3 + Dot.current().limits_pairs) * GROUP, GROUP)
+    with code.loop(0, GROUP, together) as first:
+        heads = [group.rows[first + n] for n in range(together)]
+        rows = [group.chunk_start + head // ROW_SCALE for head in heads]
+        registers = IntegerRegisters(code, task, rows, lane, vectors)
+        places, weights = (steps + first * 2).in_register(), (steps + first).in_register()
+        with code.loop(0, end - heads[0] % ROW_SCALE * _STEP, _STEP) as step:
+            for n in range(together):
+                offsets = (places + step).as_integers(np.uint16) + n * QUAD
+                features = quads_of(code, [slice_ + offsets[k] for k in range(QUAD)], vectors)
+                registers.add_sorted(n, [weights[step + (at + n)] for at in part_starts], features)
+        registers.store()
+
+
+def _spread(code: Code, group: Group, columns: Pointer[Int], steps: Pointer[Int]) -> Int:
+    """Write a group's entries so that loads are all that each needs; a vector does many at once.
+
+    A step has, for each of the rows, four 16-bit offsets in the slice; and then each of the
+    `sorted_parts`. Returns where the steps end.
+    """
+    values, lanes = code.integers(np.int32, "values"), code.lanes
+    end = code.variable(code.constant(0))
+    with code.loop(group.start, group.stop, GROUP) as entry:
+        step = steps + end.get()
+        quads = (columns + entry * QUAD).as_integers(np.int32)
+        (quads + _PREFETCH_QUADS).prefetch()
+        (values + entry + _PREFETCH_QUADS).prefetch()
+        for at in range(0, GROUP, lanes // 2):
+            (step + 2 * at).store(widened_bytes((quads + at).load(lanes // 2), ROW_QUADS))
+        for at in range(0, GROUP, lanes):
+            for number, part in enumerate(sorted_parts((values + entry + at).load(lanes))):
+                (step + ((2 + number) * GROUP + at)).store(part)
+        end.set(end.get() + _STEP)
+    return end.get()
 
 
 @generated
@@ -145,7 +191,8 @@ def sparse_quads_one_token_tile(code: Code) -> None:
             (groups.columns + (entry + _PREFETCH_QUADS) * QUAD).prefetch()
             found = _loaded(code, task.slice.as_integers(np.uint8), groups.columns + entry * QUAD)
             for (lane, total), features in zip(totals.items(), found, strict=True):
-                total.set(dot(total.get(), features, (values + entry + lane).load(lanes)))
+                parts = sorted_parts((values + entry + lane).load(lanes))
+                total.set(sorted_dot(total.get(), features, parts))
         for lane, total in totals.items():
             (finished + lane).store(total.get())
         scalars = finished.in_register()  # Loads are quicker than taking a register apart.
@@ -165,17 +212,18 @@ def _loaded(code: Code, slice_: Pointer[Int], columns: Pointer[Int]) -> list[Int
 def _pieces(
     code: Code, index_type: np.dtype[Any], transposed: bool, dtype: np.dtype[Any]
 ) -> Iterator[tuple[Int, Int, Int, Int]]:
-    """Each byte that the weights take: its value, its kind, its row's place, and its feature."""
+    """Each byte that the weights take: its value, its side, its row's place, and its feature.
+
+    Where pairs must have one sign, the negative ones are on side 1, which fills a row from its end.
+    """
     source = code.integers(dtype, "source")
     for entry, place, feature in placed_entries(code, index_type, transposed):
         rest = code.variable(source[entry])
         with code.repeat() as leave:
             leave(rest.get().equals(0))
-            piece, kind = rest.get().at_least(-128).at_most(127), code.constant(1)
-            if Dot.current().limits_pairs:
-                is_small = (piece >= -PAIR_LIMIT // 2) & (piece <= PAIR_LIMIT // 2)
-                kind = kind.where(is_small, 0) + code.constant(2).where(piece < 0, 0)
-            yield piece, kind, place, feature
+            piece = rest.get().at_least(-128).at_most(127)
+            side = code.constant(int(Dot.current().limits_pairs)).where(piece < 0, 0)
+            yield piece, side, place, feature
             rest.set(rest.get() - piece)
 
 
@@ -184,22 +232,20 @@ def _count_pieces(
     code: Code, index_type: np.dtype[Any], transposed: bool, dtype: np.dtype[Any]
 ) -> None:
     counts = code.integers(np.uint16, "counts")
-    for _, kind, place, _ in _pieces(code, index_type, transposed, dtype):
-        counts[place * _KINDS + kind] += 1
+    for _, side, place, _ in _pieces(code, index_type, transposed, dtype):
+        counts[place * 2 + side] += 1
 
 
 @generated
 def _place_pieces(
     code: Code, index_type: np.dtype[Any], transposed: bool, dtype: np.dtype[Any]
 ) -> None:
-    """Each sign has one side of the pairs. What is left over takes the other, from the last on."""
     ranks, quads = code.integers(np.uint16, "ranks"), code.integers(np.uint16, "quads")
     cursors, column_of = code.integers(name="cursors"), code.integers(name="column_of")
     values, columns = code.integers(np.int8, "values"), code.integers(np.uint8, "columns")
-    for piece, kind, place, feature in _pieces(code, index_type, transposed, dtype):
-        rank, pairs = ranks[place * _KINDS + kind], quads[place] * 2
-        ranks[place * _KINDS + kind] = rank + 1
-        side, fits = kind >> 1, rank < pairs
-        pair, side = rank.where(fits, pairs * 2 - 1 - rank), side.where(fits, 1 - side)
-        at = (cursors[place] + (pair >> 1) * GROUP) * QUAD + (pair & 1) * 2 + side
+    for piece, side, place, feature in _pieces(code, index_type, transposed, dtype):
+        rank = ranks[place * 2 + side]
+        ranks[place * 2 + side] = rank + 1
+        position = rank.where(side.equals(0), quads[place] * QUAD - 1 - rank)
+        at = (cursors[place] + position // QUAD * GROUP) * QUAD + position % QUAD
         values[at], columns[at] = piece, column_of[feature]
