@@ -12,6 +12,7 @@ from benchmarks.figures import Figure
 from benchmarks.synthetic import BERT_WEIGHT_SHAPES
 from ortlite import Device, to_device, to_sparse
 from ortlite.kernels.device.products import matmul
+from ortlite.kernels.device.script import Script
 from ortlite.kernels.device.sliced_matrix import SlicedMatrix
 from ortlite.tools.bench.agreement import relative_error
 
@@ -85,8 +86,9 @@ def product(peer: str, tokens: int, zeros: float = 0.9, at_least: float | None =
         weight = rng.standard_normal(shape, np.float32) * (rng.random(shape) >= zeros)
         x = rng.standard_normal((tokens, shape[1]), np.float32)
         matrix = SlicedMatrix.of(to_sparse(weight), shape, GPU)
-        ours = functools.partial(matmul, to_device(x, GPU), matrix)
-        errors.append(relative_error(to_device(ours(), "cpu").numpy(), x @ weight.T))
+        script = Script(GPU)
+        ours = functools.partial(script.run, matmul(script, script.hold(to_device(x, GPU)), matrix))
+        errors.append(relative_error(to_device(ours()[0], "cpu").numpy(), x @ weight.T))
         times.append((microseconds(ours), PEERS[peer](weight, x)))
     speedup = statistics.geometric_mean(theirs / own for own, theirs in times)
     note = "µs: " + ", ".join(f"{own:.3g} against {theirs:.3g}" for own, theirs in times)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ortlite.devices.driver import (
     GROUP_SIZE,
     Argument,
     Driver,
-    Matrices,
+    Launch,
     Pointer,
     check_index,
     failure,
@@ -29,6 +30,8 @@ from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
 from ortlite.framework.element_types import DType
 from ortlite.framework.status import Error
+
+T = TypeVar("T")
 
 _INSTALL_CUPY = (
     "pip install 'ortlite[cuda12]' or 'ortlite[cuda13]', for the CUDA Toolkit that "
@@ -66,8 +69,10 @@ class CUDADriver(Driver):
         self.name = names[device.index]
         self.processors = found[device.index]["multiProcessorCount"]
         self.shared_bytes = found[device.index]["sharedMemPerBlock"]
+        self.largest_block = found[device.index]["totalGlobalMem"] // 4  # as OpenCL's is
         self._process = os.getpid()
         self._multiplying = threading.Lock()  # a cuBLAS handle holds its stream and workspace
+        self._capturing = threading.Lock()
         try:
             # It is kept, since CuPy would unload it in the caller's context.
             self._probe = self.compile('extern "C" __global__ void nothing() {}')
@@ -105,13 +110,13 @@ class CUDADriver(Driver):
             exhausted = getattr(error, "status", None) == _MEMORY_ALLOCATION_FAILED
             raise failure(self.device, action, error, out_of_memory=exhausted) from error
 
-    def _free_with(self, owner: object, free: Callable[[int], None], address: int) -> None:
-        """CuPy's own blocks are freed in whichever context is current, or start one on GPU 0."""
+    def _free_with(self, owner: object, free: Callable[[T], None], resource: T) -> None:
+        """CuPy's own objects are freed in whichever context is current, or start one on GPU 0."""
 
         def release() -> None:
             if os.getpid() == self._process:
                 with self._current("free memory"):
-                    free(address)
+                    free(resource)
 
         weakref.finalize(owner, release).atexit = False
 
@@ -156,12 +161,52 @@ class CUDADriver(Driver):
             return program.get_function(name)
 
     def launch(self, kernel: Any, groups: int, arguments: Sequence[Argument]) -> None:
-        values = tuple(
-            np.uint64(_address(argument)) if isinstance(argument, Pointer) else argument
-            for argument in arguments
-        )
+        """`kernel` may also be `multiply`."""
+        if kernel == self.multiply:
+            kernel(*(_address(x) if isinstance(x, Pointer) else int(x) for x in arguments))
+            return
         with self._current("launch a kernel"):
-            kernel((groups,), (GROUP_SIZE,), values)
+            kernel((groups,), (GROUP_SIZE,), _values(arguments))
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Kernels become graphs, with the calls to cuBLAS between them: CuPy captures none."""
+        parts = []
+        for is_cublas, run in itertools.groupby(launches, lambda x: x.kernel == self.multiply):
+            alike = list(run)
+            is_worth_it = not is_cublas and len(alike) > 1
+            parts.append((self._graph(alike) if is_worth_it else None) or super().record(alike))
+
+        def replay() -> None:
+            for part in parts:
+                part()
+
+        return replay
+
+    @functools.cached_property
+    def _capture_stream(self) -> Any:
+        """The default stream cannot be captured, nor used while one that blocks it is."""
+        return self._cuda.Stream(non_blocking=True)
+
+    def _graph(self, launches: Sequence[Launch]) -> Callable[[], None] | None:
+        """None if the capture fails, as it does when another thread waits for the whole device."""
+        try:
+            with self._capturing, self._current("capture a graph"):
+                stream = self._capture_stream
+                stream.begin_capture()
+                try:
+                    for kernel, groups, arguments in launches:
+                        kernel((groups,), (GROUP_SIZE,), _values(arguments), stream=stream)
+                finally:
+                    held = [stream.end_capture()]
+        except Error:
+            return None
+
+        def replay() -> None:
+            with self._current("launch a graph"):
+                held[0].launch(self._cuda.Stream.null)
+
+        self._free_with(replay, list.clear, held)
+        return replay
 
     def synchronize(self) -> None:
         with self._current("finish its work"):
@@ -172,21 +217,23 @@ class CUDADriver(Driver):
         """Our own, which no other library's call can switch to TF32."""
         return int(self._cublas.create())
 
-    def multiply(
-        self, a: Matrices, b: Matrices, y: Pointer, sizes: Shape, alpha: float, beta: float
-    ) -> None:
-        """y = alpha a b + beta y in float32, by cuBLAS. `sizes` is batch, rows, columns, depth."""
-        batch, rows, columns, depth = sizes
-        factors = np.array([alpha, beta], np.float32)
-        first = factors.ctypes.data
+    def multiply(self, *arguments: int) -> None:
+        """y = a @ transpose(b) for a batch of float32 matrices, by cuBLAS.
+
+        The arguments are a and then b, each as its address, whether its rows are contiguous rather
+        than its columns, the stride between those, and that of the batch; the address of y, which
+        is contiguous; and the batch, rows, columns and depth.
+        """
+        (a, a_by_rows, *a_strides), (b, b_by_rows, *b_strides) = arguments[:4], arguments[4:8]
+        y, batch, rows, columns, depth = arguments[8:]
+        factors = np.array([1, 0], np.float32)
+        one = factors.ctypes.data
         with self._multiplying, self._current("multiply with cuBLAS"):
-            handle = self._cublas_handle
             # cuBLAS's matrices are column-major, so it computes the transpose of y.
             self._cublas.sgemmStridedBatched(
-                *(handle, int(b.transposed), int(a.transposed), columns, rows, depth, first),
-                *(_address(b.start), depth if b.transposed else columns, b.batch_stride),
-                *(_address(a.start), rows if a.transposed else depth, a.batch_stride),
-                *(first + factors.itemsize, _address(y), columns, rows * columns, batch),
+                *(self._cublas_handle, b_by_rows, 1 - a_by_rows, columns, rows, depth, one),
+                *(b, *b_strides, a, *a_strides),
+                *(one + factors.itemsize, y, columns, rows * columns, batch),
             )
 
     def as_cupy(self, pointer: Pointer, dtype: DType, shape: Shape, owner: object) -> Any:
@@ -231,3 +278,7 @@ class _PinnedBlock:
 
 def _address(pointer: Pointer) -> int:
     return 0 if pointer.block is None else int(pointer.block.ptr) + pointer.offset
+
+
+def _values(arguments: Sequence[Argument]) -> tuple[Any, ...]:
+    return tuple(np.uint64(_address(x)) if isinstance(x, Pointer) else x for x in arguments)

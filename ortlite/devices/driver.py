@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,16 +28,16 @@ class Pointer(NamedTuple):
         return Pointer(buffer.memory, buffer.offset)
 
 
-class Matrices(NamedTuple):
-    """A batch of row-major matrices, or of their transposes. A stride of 0 repeats one."""
-
-    start: Pointer
-    transposed: bool
-    batch_stride: int
-
-
 # A NumPy scalar, or an array of one structure, is passed by value.
 Argument: TypeAlias = Pointer | np.generic | Array
+
+
+class Launch(NamedTuple):
+    """The arguments of `Driver.launch`."""
+
+    kernel: Any
+    groups: int
+    arguments: Sequence[Argument]
 
 
 class Driver(ABC):
@@ -51,6 +51,7 @@ class Driver(ABC):
     name: str  # the hardware's
     is_cpu = False  # as PoCL's, which is slower than the CPU provider
     shared_bytes: int  # of the memory that the threads of a work group share
+    largest_block: int  # the bytes that one allocation may count on
     processors: int  # how many work groups it takes to give every part of it one
 
     @abstractmethod
@@ -84,6 +85,15 @@ class Driver(ABC):
     @abstractmethod
     def launch(self, kernel: Any, groups: int, arguments: Sequence[Argument]) -> None:
         """Queue `groups` work groups of GROUP_SIZE threads."""
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that queues them all, for one thread at a time. Their memory must stay."""
+
+        def replay() -> None:
+            for launch in launches:
+                self.launch(*launch)
+
+        return replay
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -54,6 +54,7 @@ class OpenCLDriver(Driver):
         check_index(device, names)
         self._hardware, self.name, self.processors = hardware, names[-1], hardware.max_compute_units
         self.shared_bytes = hardware.local_mem_size
+        self.largest_block = hardware.max_mem_alloc_size
         self.is_cpu = bool(hardware.type & cl.device_type.CPU)
         with self._errors("start"):
             self._context = cl.Context([hardware])
@@ -69,7 +70,7 @@ class OpenCLDriver(Driver):
             raise failure(self.device, action, error, out_of_memory=exhausted) from error
 
     def _buffer(self, nbytes: int, flags: int) -> Any:
-        if nbytes > (most := self._hardware.max_mem_alloc_size):
+        if nbytes > (most := self.largest_block):
             raise Error(
                 StatusCode.OUT_OF_MEMORY,
                 f"{self.device} could not allocate {nbytes:,} bytes: its most at once is {most:,}",

@@ -9,10 +9,12 @@ from ortlite.kernels.cpu.workspace import Workspaces
 from ortlite.lowering.cpu.operations import lower_to_cpu
 from ortlite.lowering.cpu.phases import phases
 from ortlite.lowering.device.placement import place_on_device
-from ortlite.optimizer.pipeline import EXPAND, FUSE, SIMPLIFY, run_passes
+from ortlite.optimizer.pipeline import EXPAND, FUSE, SIMPLIFY, SIMPLIFY_TO_FLOAT32, run_passes
 from ortlite.optimizer.settings import Settings
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
+from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.optimizer.simplify.densify import densify_constants
+from ortlite.optimizer.simplify.product_scales import move_product_scales
 from ortlite.runtime.steps.control_flow import control_flow_step
 from ortlite.runtime.steps.device_steps import DeviceSteps
 from ortlite.runtime.steps.numpy_step import NumpyStep
@@ -49,12 +51,16 @@ def _rewrite(graph: Graph, settings: Settings) -> None:
         run_passes(EXPAND, graph)
     if not settings.sparse_kernels:
         densify_constants(graph)
+    on_device = settings.device != "cpu"
     if settings.optimize:
-        run_passes(SIMPLIFY, graph)
-    if settings.device != "cpu":
+        run_passes(SIMPLIFY_TO_FLOAT32 if on_device else SIMPLIFY, graph)
+        run_passes(FUSE, graph)
+    elif on_device:  # A device's Gemm has no scales and no bias of its own.
+        remove_dead_code(graph)
+        move_product_scales(graph)
+    if on_device:
         place_on_device(graph, settings.device)
     if settings.optimize:
-        run_passes(FUSE, graph)
         lower_to_cpu(graph, settings)
 
 

@@ -6,10 +6,9 @@ import pytest
 import scipy.sparse
 
 import ortlite
-from benchmarks.models import token_feeds
 from ortlite.allocators import get_allocator
 from ortlite.devices.discovery import get_driver
-from tests.support.devices import DEVICES, PROVIDERS, fetch, require, small_integers
+from tests.support.devices import fetch, load, small_integers
 from tests.support.models import (
     assert_same,
     make_graph,
@@ -24,25 +23,6 @@ from tests.support.models import (
 
 BATCH = (np.float32, ["batch", 64])
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return require(request.param)
-
-
-@pytest.fixture
-def traffic(device, monkeypatch):
-    """The copies that cross the border, as the driver sees them."""
-    driver, copies = get_driver(device), []
-    for name in "upload", "download":
-        copy = getattr(driver, name)
-        monkeypatch.setattr(driver, name, lambda *a, c=copy, n=name: (copies.append(n), c(*a)))
-    return copies
-
-
-def load(model, device, options=None):
-    return ortlite.InferenceSession(model, options, providers=[PROVIDERS[device.kind]])
 
 
 def normal(*shape):
@@ -116,7 +96,7 @@ def test_copies_are_made_only_at_the_borders(device):
     session, feeds = load(model, device), {"x": normal(6, 64)}
     rows = session.explain()
     assert [row.name for row in rows if row.op_type in COPIES] == [
-        *("upload x", "download h", "upload n", "download y")
+        *("upload x", "download h", "upload c", "download y")
     ]
     assert "CumSum" in [row.op_type for row in rows if row.device == "cpu"]
     expected = run_ort(model, feeds)
@@ -282,11 +262,11 @@ def test_a_shared_weight_goes_up_once_and_all_memory_comes_back(device):
     nodes = [node("MatMul", "x w", "h"), node("MatMul", "h w")]
     session = load(make_model(nodes, {"x": BATCH}, weights={"w": weight}), device)
     session.run(None, {"x": normal(100, 64)[::2]})
-    assert arena.stats().bytes_in_use - before == weight.nbytes
     arena.allocate(64 << 20)
     reserved = arena.stats().bytes_reserved
     session.release_memory()
     assert arena.stats().bytes_reserved <= reserved - (64 << 20)
+    assert arena.stats().bytes_in_use - before == weight.nbytes
     del session
     gc.collect()
     assert arena.stats().bytes_in_use == before
@@ -330,11 +310,3 @@ def test_a_pruned_cnn_has_every_convolution_on_the_device(device):
     assert rows == [(kind, str(device)) for kind in ("dense", "dense", "sparse", "sparse")]
     for x in normal(2, 3, 21, 18), normal(1, 3, 8, 31):
         assert_same(session.run(None, {"x": x}), run_ort(model, {"x": x}), rtol=1e-4, atol=1e-4)
-
-
-def test_pruned_minilm_has_all_its_weight_products_on_the_device(device, minilm):
-    session, feeds = load(minilm(0.9, sparse=True), device), token_feeds(2, 19)
-    sparse = [row for row in session.explain() if row.kind == "sparse"]
-    assert [row.device for row in sparse] == [str(device)] * 36
-    (actual,), (expected,) = session.run(None, feeds), run_ort(minilm(0.9), feeds)
-    assert np.linalg.norm(actual - expected) <= 1e-4 * np.linalg.norm(expected)

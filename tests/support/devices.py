@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 
+from ortlite import InferenceSession
 from ortlite.devices.discovery import get_driver
 from ortlite.framework.device import Device
 from ortlite.framework.status import Error
@@ -38,6 +39,20 @@ def require(name):
 @pytest.fixture(params=DEVICES)
 def device(request):
     return require(request.param)
+
+
+@pytest.fixture
+def traffic(device, monkeypatch):
+    """The copies that cross the border, as the driver sees them."""
+    driver, copies = get_driver(device), []
+    for name in "upload", "download":
+        copy = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *a, c=copy, n=name: (copies.append(n), c(*a)))
+    return copies
+
+
+def load(model, device, options=None):
+    return InferenceSession(model, options, providers=[PROVIDERS[device.kind]])
 
 
 def fetch(tensor):

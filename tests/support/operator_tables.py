@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from ortlite.graph.extensions import INTERNAL
-from ortlite.graph.ir import Node
 from ortlite.kernels import registry
-from ortlite.kernels.device.operators import find_operator
 from ortlite.kernels.reference import REFERENCE_OPERATORS
+from ortlite.lowering.device import operations
 from ortlite.optimizer.expand import composites
 from ortlite.optimizer.fuse import rearrangements, translation
+from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
 from tests.support import backend_cases
 from tests.support.operator_cases import operator_versions
 
@@ -22,6 +22,13 @@ FUSED = (
     *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
     *("InstanceNormalization", "Pad"),
 )
+# On devices, but not on the page yet.
+_UNLISTED = {
+    *("And", "AveragePool", "Cast", "Concat", "Equal", "Expand", "Gather", "GlobalMaxPool"),
+    *("Greater", "GreaterOrEqual", "InstanceNormalization", "IsNaN", "Less", "LessOrEqual"),
+    *("MaxPool", "Not", "Or", "RMSNormalization", "ReduceL2", "ReduceMax", "ReduceMin"),
+    *("Slice", "Split", "Where"),
+}
 
 
 def _families():
@@ -34,9 +41,7 @@ def _families():
         | composites._SPELLINGS.keys()
         | {("com.microsoft", "GatherBlockQuantized")},
         "Device": {
-            (domain, op_type)
-            for domain, op_type in plain
-            if find_operator(Node(op_type, [], [], domain=domain, version=21))
+            ("", op_type) for op_type in {*operations.OPERATORS, *SHAPE_READERS} - _UNLISTED
         },
         "NumPy": plain,
         "Reference": {

@@ -1,88 +1,93 @@
-"""Forward convolution, with a dense or a sparse weight and no im2col buffer.
-
-Once the input is padded, each tap of a filter lies at a fixed offset from the start of its window.
-"""
+"""Forward convolution, with a dense or a sparse weight, and pooling. Neither copies its input."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ortlite.devices.driver import WARP
-from ortlite.framework.arrays import Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.tensor import Tensor
 from ortlite.kernels.convolution_problem import LoopCounts
-from ortlite.kernels.device.launch import WARPS, Operand, Source, empty, launch
-from ortlite.kernels.device.layout import pad, strides_of, tabulate_offsets, walk
+from ortlite.kernels.device import sliced_matrix
+from ortlite.kernels.device.columns import Columns, in_space
+from ortlite.kernels.device.elementwise import NO_EPILOGUE, Epilogue, Sums
+from ortlite.kernels.device.layout import contiguous
 from ortlite.kernels.device.products import DENSE_TILE, Factor
-from ortlite.kernels.device.sliced_matrix import Columns, SlicedMatrix, multiply_into
+from ortlite.kernels.device.script import WARPS, Script, groups_for, struct
+from ortlite.kernels.device.sliced_matrix import SlicedMatrix
 from ortlite.kernels.device.sparse_matrix import SparseMatrix
+from ortlite.kernels.windows import Axis
+from ortlite.plan.views import View
 
 # A group with fewer output channels, as in a depthwise layer, would leave most of a tile empty.
 _FEWEST_TILED_ROWS = 16
 
 
 def convolve(
+    script: Script,
     counts: LoopCounts,
-    x: Tensor,
+    x: View,
     weight: Factor,
-    bias: Tensor | None = None,
-    orders: tuple[Shape, Shape, Shape] | None = None,
-) -> Tensor:
-    """`weight` has a row for each output channel.
+    taps: Tensor | None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> View:
+    """x and the result are NCHW, and `weight` has a row for each output channel.
 
-    `orders` holds the transpositions that bring the input, the weight and the result to NCHW and
-    KCYX. By default they are in those formats.
+    `taps` locates its columns. A dense or sliced filter of one tap, with no padding, needs none.
     """
-    windows, device = counts.axes, x.device
-    x_order, weight_order, y_order = orders or (tuple(range(x.ndim)),) * 3
-    before = (0, 0, *(axis.pad_start for axis in windows))
-    x = pad(x, x_order, before, (*counts.input_shape[:2], *(axis.padded for axis in windows)))
-    batch_stride, channel_stride, *spatial_strides = strides_of(x.shape)
-    steps = list(zip(windows, spatial_strides, strict=True))
-
-    tap_strides = (0, channel_stride, *(axis.dilation * stride for axis, stride in steps))
-    tap_shape = (1, *counts.weight_shape[1:])
-    taps = tabulate_offsets(
-        _in_format(tap_shape, weight_order), _in_format(tap_strides, weight_order), device
-    )
-
-    y = empty(_in_format(counts.output_shape, y_order), x.dtype, device)
-    y_strides = [strides_of(y.shape)[position] for position in y_order]
-    y_channel_stride = y_strides.pop(1)
-    positions = (counts.batch, *counts.output_shape[2:])
-    window_strides = (batch_stride, *(axis.stride * stride for axis, stride in steps))
-    count, channels = math.prod(positions), counts.output_channels
-    rows, group_stride = channels // counts.groups, counts.weight_shape[1] * channel_stride
+    channels, has_windows = counts.output_channels, int(taps is not None)
+    rows, depth = channels // counts.groups, math.prod(counts.weight_shape[1:])
+    group_stride = counts.weight_shape[1] * x.strides[1] * (counts.groups > 1)
+    if has_windows:
+        columns = Columns.of_windows(x, counts.axes, taps, group_stride)
+    else:
+        pairs = zip(counts.axes, x.strides[2:], strict=True)
+        steps = (axis.stride * stride * (axis.output > 1) for axis, stride in pairs)
+        shape = (counts.batch, *counts.output_shape[2:], depth)
+        picked = x._replace(shape=shape, strides=(x.strides[0], *steps, x.strides[1]))
+        columns = Columns.of(picked, group_stride)
     if isinstance(weight, SlicedMatrix):
-        strides = window_strides, tuple(y_strides)
-        where = Columns(positions, *strides, taps, y_channel_stride, counts.groups, group_stride)
-        multiply_into(y, weight, x, where, bias, (1, 0), (1, bias is not None))
-        return y
-    arguments: list[Operand] = [x, taps, bias, y, rows, count]
-    arguments += walk(positions, window_strides, tuple(y_strides))
-    arguments += group_stride, y_channel_stride, bias is not None
+        return sliced_matrix.multiply(
+            script, weight, columns, epilogue, counts.output_shape, 1, channel_groups=counts.groups
+        )
 
-    if isinstance(weight, Tensor) and rows < _FEWEST_TILED_ROWS:
-        weight = _as_full_rows(weight)
+    sums, count = Sums(script, epilogue, counts.output_shape, 1, x.dtype), columns.positions
+    rest = *columns.arguments(), *sums.arguments()
     if isinstance(weight, SparseMatrix):
+        source = weight.source(epilogue, windows=True)
         groups = divide_up(channels, WARPS) * divide_up(count, 4 * WARP)
-        source = weight.source
-        launch(device, source, "sparse_convolution", groups, *weight.parts, channels, *arguments)
+        script.launch(source, "sparse_convolution", groups, *weight.parts, channels, rows, *rest)
+        return sums.finish(source)
+    files = "columns.h", "tiles.h", "convolution.c"
+    source, weight = (
+        epilogue.source(*files, dtype=x.dtype, WINDOWS=has_windows),
+        contiguous(script, weight),
+    )
+    if rows < _FEWEST_TILED_ROWS:
+        groups = groups_for(channels * count)
+        script.launch(source, "thin_convolution", groups, weight, channels, rows, depth, *rest)
     else:
         groups = counts.groups * divide_up(rows, DENSE_TILE) * divide_up(count, DENSE_TILE)
-        source = Source("dense.c", x.dtype)
-        launch(device, source, "dense_convolution", groups, weight, taps.size, *arguments)
-    return y
+        script.launch(source, "dense_convolution", groups, weight, rows, depth, *rest)
+    return sums.finish(source)
 
 
-def _as_full_rows(weight: Tensor) -> SparseMatrix:
-    """CSR over the weight's own memory, with every element an entry."""
-    rows, depth = weight.shape[0], math.prod(weight.shape[1:])
-    indices = tabulate_offsets((rows, depth), (0, 1), weight.device)
-    indptr = tabulate_offsets((rows + 1,), (depth,), weight.device)
-    return SparseMatrix(weight.shape, weight.reshape((weight.size,)), indices, indptr)
-
-
-def _in_format(values: Shape, order: Shape) -> Shape:
-    return tuple(value for _, value in sorted(zip(order, values, strict=True)))
+def pool(
+    script: Script,
+    x: View,
+    windows: Sequence[Axis],
+    counted: Sequence[tuple[int, int]] | None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> View:
+    """The maximum of each window; or its average, over the taps in each axis's `counted` range."""
+    columns = Columns.of_windows(x, windows)
+    sums = Sums(script, epilogue, (*x.shape[:2], *(axis.output for axis in windows)), 1)
+    space = in_space(windows)
+    ranges = [(0, 1)] * (len(space) - len(counted or ())) + list(counted or ())
+    taps, dilations = [axis.filter for axis in space], [axis.dilation for axis in space]
+    window = struct(taps, dilations, *zip(*ranges, strict=True))
+    source = epilogue.source("columns.h", "pooling.c", WINDOWS=1, AVERAGE=int(counted is not None))
+    arguments = window, x.shape[1], *columns.arguments(), *sums.arguments()
+    script.launch(source, "pool", groups_for(x.shape[1] * columns.positions), *arguments)
+    return sums.finish(source)

@@ -1,4 +1,4 @@
-"""Strides, and the copies that give a contiguous device tensor another layout."""
+"""Walks over strided views, and the copies that give a view another layout or element type."""
 
 from __future__ import annotations
 
@@ -8,108 +8,133 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortlite.devices.driver import WARP
-from ortlite.framework.arrays import Array, Shape
-from ortlite.framework.device import Device
-from ortlite.framework.element_types import DType
+from ortlite.framework.arrays import Shape
+from ortlite.framework.element_types import HALF_FLOATS, DType
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.status import invalid_argument
-from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import INT32, Source, axes, empty, groups_for, launch
+from ortlite.kernels.device.programs import C_TYPES, Source
+from ortlite.kernels.device.script import Operand, Script, axes, groups_for, struct
+from ortlite.plan.views import FLOAT32, View, contiguous_strides
+
+_STORED_AS = C_TYPES | dict.fromkeys(HALF_FLOATS, "unsigned short")
+_STORED_AS[np.dtype(np.bool_)] = "unsigned char"
+_FEWEST_TRANSPOSED = 8  # along both sides of a tile
+
+# Each as the C of an element x, by its type and the result's.
+CONVERSIONS: dict[tuple[DType, DType], str] = {
+    (np.dtype(np.bool_), FLOAT32): "(float)((x) != 0)",
+    **{(np.dtype(each), FLOAT32): "(float)(x)" for each in (np.int32, np.int64)},
+    **{(half, FLOAT32): f"from_{half.name}(x)" for half in HALF_FLOATS},
+    **{(FLOAT32, half): f"to_{half.name}(x)" for half in HALF_FLOATS},
+}
 
 
-def strides_of(shape: Shape) -> Shape:
-    """Row-major strides, in elements."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def layout_source(source: DType = FLOAT32, result: DType = FLOAT32) -> Source:
+    convert = {"CONVERT(x)": CONVERSIONS.get((source, result), "(x)")}
+    if source == result:
+        return Source.of("layout.c", dtype=source, generated="", SOURCE="ELEMENT", **convert)
+    types = {"ELEMENT": _STORED_AS[result], "SOURCE": _STORED_AS[source]}
+    return Source.of("layout.c", dtype=FLOAT32, generated="", **types, **convert)
 
 
-def broadcast_shape(first: Shape, second: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(first, second)
-    except ValueError:
-        raise invalid_argument(f"shapes {first} and {second} do not broadcast") from None
+def broadcast_shape(first: Shape, *others: Shape) -> Shape:
+    for other in others:
+        added = len(other) - len(first)
+        pairs = list(zip((1,) * added + first, (1,) * -added + other, strict=True))
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise invalid_argument(f"shapes {first} and {other} do not broadcast")
+        first = tuple(b if a == 1 else a for a, b in pairs)
+    return first
 
 
-def broadcast_strides(shape: Shape, target: Shape, unit: int = 1) -> Shape:
-    """The strides with which a row-major `shape`, of items of `unit` elements, fills `target`."""
-    if broadcast_shape(shape, target) != target:
-        raise invalid_argument(f"shape {shape} does not broadcast to {target}")
-    pairs = zip(shape, strides_of(shape), strict=True)
-    own = tuple(0 if size == 1 else stride * unit for size, stride in pairs)
-    return (0,) * (len(target) - len(shape)) + own
-
-
-def merge_axes(shape: Shape, *strides: Shape) -> list[Shape]:
+def merged(shape: Shape, *strides: Shape) -> list[Shape]:
     """The same walk over each strided operand in the fewest axes: the shape, then the strides."""
-    merged: list[Shape] = []
+    kept: list[Shape] = []
     for axis in zip(shape, *strides, strict=True):
         size, *steps = axis
         if size == 1:
             continue
-        if merged and list(merged[-1][1:]) == [step * size for step in steps]:
-            size *= merged.pop()[0]
-        merged.append((size, *steps))
-    return [tuple(axis[part] for axis in merged) for part in range(1 + len(strides))]
+        if kept and list(kept[-1][1:]) == [step * size for step in steps]:
+            size *= kept.pop()[0]
+        kept.append((size, *steps))
+    return [tuple(axis[part] for axis in kept) for part in range(1 + len(strides))]
 
 
-def walk(shape: Shape, *strides: Shape) -> list[Array]:
+def walk(shape: Shape, *strides: Shape) -> list[list[int]]:
     """The `sizes` and each `strides` that the kernels' `locate` takes."""
-    sizes, *steps = merge_axes(shape, *strides)
+    sizes, *steps = merged(shape, *strides)
     return [axes(sizes, unused=1), *map(axes, steps)]
 
 
-def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    """As `np.transpose`. The result is a view if no element moves."""
-    shape, strides = _permuted(x.shape, order)
-    sizes, steps = merge_axes(shape, strides)
-    if len(sizes) <= 1 or x.size == 0:
-        return x.reshape(shape)
-    if steps[-2:] == (1, sizes[-2]) and len(sizes) <= 3:
-        batches = x.reshape((math.prod(sizes[:-2]), sizes[-1], sizes[-2]))
-        return transpose(batches, sizes[-1]).reshape(shape)
-    return _rearrange(x, sizes, steps, (), sizes).reshape(shape)
+def without(values: Shape, *dropped: int) -> Shape:
+    gone = {axis % len(values) for axis in dropped}
+    return tuple(value for axis, value in enumerate(values) if axis not in gone)
 
 
-def pad(x: Tensor, order: Sequence[int], before: Shape, padded: Shape) -> Tensor:
-    """`x` permuted, with zeros around it: `before` of them ahead of each axis."""
-    shape, strides = _permuted(x.shape, order)
-    return permute(x, order) if shape == padded else _rearrange(x, shape, strides, before, padded)
+def copy(script: Script, x: View, y: View) -> None:
+    """The two have one shape, and the same type or those of a conversion."""
+    if not y.size:
+        return
+    source = layout_source(x.dtype, y.dtype)
+    shape, x_steps, y_steps = merged(y.shape, x.strides, y.strides)
+    if 1 in x_steps and 1 in y_steps:
+        row, column = y_steps.index(1), x_steps.index(1)
+        if row != column and min(shape[row], shape[column]) >= _FEWEST_TRANSPOSED:
+            batch = [without(each, row, column) for each in (shape, x_steps, y_steps)]
+            tiles = divide_up(shape[row], WARP) * divide_up(shape[column], WARP)
+            sizes = shape[row], shape[column], x_steps[row], y_steps[column]
+            groups = math.prod(batch[0]) * tiles
+            script.launch(source, "transpose", groups, x, y, *sizes, *map(struct, walk(*batch)))
+            return
+    geometry = map(struct, walk(shape, x_steps, y_steps))
+    script.launch(source, "copy", groups_for(y.size), x, y, y.size, *geometry)
 
 
-def expand(x: Tensor, shape: Shape) -> Tensor:
-    """As `np.broadcast_to`, but a copy."""
-    sizes, steps = merge_axes(shape, broadcast_strides(x.shape, shape))
-    return _rearrange(x, sizes, steps, (), sizes).reshape(shape)
-
-
-def transpose(x: Tensor, length: int) -> Tensor:
-    """[batch, rows, columns] to [batch, columns, length], with zeros past `rows`."""
-    batch, rows, columns = x.shape
-    y = empty((batch, columns, length), x.dtype, x.device)
-    groups = batch * divide_up(columns, WARP) * divide_up(length, WARP)
-    launch(x.device, Source("layout.c", x.dtype), "transpose", groups, x, y, rows, columns, length)
+def copied(script: Script, x: View, dtype: DType | None = None) -> View:
+    y = script.allocate(x.shape, x.dtype if dtype is None else dtype)
+    copy(script, x, y)
     return y
 
 
-def zeros(shape: Shape, dtype: DType, device: Device) -> Tensor:
-    return pad(empty((0,), dtype, device), (0,), (0,), (math.prod(shape),)).reshape(shape)
+def contiguous(script: Script, x: View) -> View:
+    return x if x.is_contiguous() else copied(script, x)
 
 
-def tabulate_offsets(shape: Shape, strides: Shape, device: Device) -> Tensor:
-    """The offset of each element of a strided view, in row-major order."""
-    table = empty(shape, INT32, device)
-    groups, geometry = groups_for(table.size), walk(shape, strides)
-    launch(device, Source("layout.c"), "tabulate_offsets", groups, table, table.size, *geometry)
-    return table
+def reshape(script: Script, x: View, shape: Shape) -> View:
+    """A view, unless the strides forbid one."""
+    view = x.reshape(shape) if x.size else None
+    if view is None:
+        view = contiguous(script, x)._replace(shape=shape, strides=contiguous_strides(shape))
+    return view
 
 
-def _permuted(shape: Shape, order: Sequence[int]) -> tuple[Shape, Shape]:
-    strides = strides_of(shape)
-    return tuple(shape[axis] for axis in order), tuple(strides[axis] for axis in order)
+def zeros(script: Script, shape: Shape, dtype: DType) -> View:
+    y = script.allocate(shape, dtype)
+    script.launch(layout_source(dtype, dtype), "clear", groups_for(y.size), y, y.size)
+    return y
 
 
-def _rearrange(x: Tensor, sizes: Shape, strides: Shape, before: Shape, shape: Shape) -> Tensor:
-    y = empty(shape, x.dtype, x.device)
-    geometry = axes(sizes, unused=1), axes(strides), axes(before), axes(shape, unused=1)
-    source = Source("layout.c", x.dtype)
-    launch(x.device, source, "rearrange", groups_for(y.size), x, y, y.size, *geometry)
+def concatenate(script: Script, parts: Sequence[View], axis: int) -> View:
+    first = parts[0]
+    if not -first.ndim <= axis < first.ndim:
+        raise invalid_argument(f"axis {axis} is out of range for rank {first.ndim}")
+    outline = without(first.shape, axis)
+    if any(part.ndim != first.ndim or without(part.shape, axis) != outline for part in parts):
+        raise invalid_argument("the parts differ along another axis")
+    shape, start = list(first.shape), 0
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    y = script.allocate(tuple(shape))
+    for part in parts:
+        copy(script, part, y.narrow(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    return y
+
+
+def look_up(script: Script, table: View, indices: View) -> View:
+    """The rows of a contiguous matrix, at indices that are known to be in range."""
+    y = script.allocate((*indices.shape, table.shape[1]))
+    geometry = map(struct, walk(indices.shape, indices.strides))
+    arguments: list[Operand] = [table, *table.shape, indices, *geometry, y, y.size]
+    source = Source.of("lookup.c", dtype=indices.dtype)
+    script.launch(source, "look_up", groups_for(y.size), *arguments)
     return y

@@ -10,8 +10,9 @@ from ortlite.devices.discovery import get_driver
 from ortlite.framework.arrays import Array
 from ortlite.framework.device import Device
 from ortlite.framework.sparse_tensor import SparseTensor
+from ortlite.framework.tensor import Tensor
 from ortlite.graph.ir import Node
-from ortlite.kernels.device.products import Factor
+from ortlite.kernels.device.products import Sparse
 from ortlite.kernels.device.sliced_matrix import SHARED_BYTES, SlicedMatrix, count_runs
 from ortlite.kernels.device.sparse_matrix import SparseMatrix, as_rows
 from ortlite.kernels.sparse.weights import StoredWeight, skips_absent
@@ -51,7 +52,7 @@ def why_dense(node: Node, weight: Array | SparseTensor, density: float | None) -
     return f"the dense device kernel is faster above {densest:.0%}" if density > densest else ""
 
 
-def pack(node: Node, slot: int, value: Array | SparseTensor, device: Device) -> Factor:
+def pack(node: Node, slot: int, value: Array | SparseTensor, device: Device) -> Tensor | Sparse:
     """An operand that the node `takes_sparse`.
 
     Unless it is sparse by type, it is a weight, which means the same as if it were dense.

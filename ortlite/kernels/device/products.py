@@ -3,98 +3,47 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ortlite.devices.cuda import CUDADriver
-from ortlite.devices.discovery import get_driver
-from ortlite.devices.driver import GROUP_SIZE, WARP, Matrices, Pointer
-from ortlite.framework.arrays import Shape
-from ortlite.framework.rounding import divide_up
+from ortlite.devices.driver import GROUP_SIZE
+from ortlite.framework.arrays import Array, Shape
+from ortlite.framework.rounding import divide_up, round_up
 from ortlite.framework.status import invalid_argument
-from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import FLOAT32, WARPS, Source, check_size, empty, launch
-from ortlite.kernels.device.layout import (
-    broadcast_shape,
-    broadcast_strides,
-    expand,
-    merge_axes,
-    pad,
-    permute,
-    transpose,
-    walk,
-)
-from ortlite.kernels.device.sliced_matrix import Columns, SlicedMatrix, multiply_into
+from ortlite.kernels.device import sliced_matrix
+from ortlite.kernels.device.columns import Columns
+from ortlite.kernels.device.elementwise import NO_EPILOGUE, Epilogue, Sums
+from ortlite.kernels.device.layout import broadcast_shape, copied, copy, merged, walk
+from ortlite.kernels.device.script import WARPS, Script, lanes_for, struct
+from ortlite.kernels.device.sliced_matrix import SlicedMatrix
 from ortlite.kernels.device.sparse_matrix import SparseMatrix
+from ortlite.plan.views import FLOAT32, View, contiguous_strides
 
 DENSE_TILE = 64
 _MOST_VECTOR_COLUMNS = 4  # so few cannot fill a warp with columns, so its lanes take entries
 
 # A sparse operand has a row for each of the result's rows (on the left) or columns (on the right).
 Sparse: TypeAlias = SparseMatrix | SlicedMatrix
-Factor: TypeAlias = Tensor | Sparse
+Factor: TypeAlias = View | Sparse
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """The rest of `alpha * product + beta * c`. `c` broadcasts to a matrix of the result."""
-
-    alpha: float = 1
-    beta: float = 0
-    c: Tensor | None = None
-
-    def strides(self, rows: int, columns: int) -> Shape:
-        return (0, 0) if self.c is None else broadcast_strides(self.c.shape, (rows, columns))
-
-
-_UNSCALED = Scaling()
-
-
-def matmul(a: Factor, b: Factor) -> Tensor:
+def matmul(script: Script, a: Factor, b: Factor, epilogue: Epilogue = NO_EPILOGUE) -> View:
     """As `np.matmul`."""
     if not a.shape or not b.shape:
         raise invalid_argument("MatMul takes no scalars")
-    if len(b.shape) == 2:
-        return gemm(a, b, False, False, _UNSCALED)
-    if isinstance(a, Tensor) and a.ndim == 1:
-        y = matmul(a.reshape((1, a.size)), b)
-        return y.reshape(y.shape[:-2] + y.shape[-1:] if len(b.shape) > 1 else ())
-    if isinstance(b, Tensor) and b.ndim == 1:
-        y = multiply(a, b.reshape((b.size, 1)))
-        return y.reshape(y.shape[:-1])
-    return multiply(a, b)
-
-
-def gemm(a: Factor, b: Factor, transpose_a: bool, transpose_b: bool, scaling: Scaling) -> Tensor:
-    """`b` is a matrix. `a` has any rank from 1, and the result keeps its leading axes."""
-    if isinstance(a, Sparse) or a.ndim == 2:
-        return multiply(a, b, transpose_a, transpose_b, scaling)
-    if transpose_a and a.ndim > 1:
-        a = permute(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2))
-    columns = b.shape[0 if transpose_b or isinstance(b, Sparse) else 1]
-    rows, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], columns)
-    if scaling.c is not None and scaling.c.ndim > 1:
-        scaling = replace(scaling, c=expand(scaling.c, shape).reshape((rows, columns)))
-    return multiply(a.reshape((rows, a.shape[-1])), b, False, transpose_b, scaling).reshape(shape)
-
-
-def multiply(
-    a: Factor,
-    b: Factor,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    scaling: Scaling = _UNSCALED,
-) -> Tensor:
-    """The product of matrices, or batches of them. Only a dense operand can be transposed."""
-    if isinstance(b, Sparse):
-        if isinstance(a, Tensor):
-            return _sparse_product(b, a, not transpose_a, True, scaling)
+    if isinstance(a, Sparse) and isinstance(b, Sparse):
         if _harm_of_densifying(a, b) < _harm_of_densifying(b, a):
-            return multiply(a.to_dense(), b, scaling=scaling)
-        return multiply(a, b.to_dense(), transpose_b=True, scaling=scaling)
+            return matmul(script, a.to_dense(script), b, epilogue)
+        return matmul(script, a, b.to_dense(script).matrix_transpose(), epilogue)
+    if isinstance(b, Sparse):
+        assert isinstance(a, View)
+        check_depth(a.shape[-1], b.shape[1])
+        return _sparse_product(script, b, a, epilogue, -1)
     if isinstance(a, Sparse):
-        return _sparse_product(a, b, transpose_b, False, scaling)
-    return _dense_product(a, b, transpose_a, transpose_b, scaling)
+        x, axis = (b, -1) if b.ndim == 1 else (b.matrix_transpose(), -2)
+        check_depth(a.shape[1], x.shape[-1])
+        return _sparse_product(script, a, x, epilogue, axis, on_left=True)
+    return _dense_product(script, a, b, epilogue)
 
 
 def _harm_of_densifying(matrix: Sparse, other: Sparse) -> tuple[bool, int]:
@@ -103,84 +52,112 @@ def _harm_of_densifying(matrix: Sparse, other: Sparse) -> tuple[bool, int]:
     return skips_absent and not other.is_finite, math.prod(matrix.shape)
 
 
-def _matrix(shape: Shape, transposed: bool) -> tuple[Shape, Shape]:
-    """The rows and columns of the last two axes as they are multiplied, and their strides."""
-    sizes, strides = shape[-2:], (shape[-1], 1)
-    return (sizes[::-1], strides[::-1]) if transposed else (sizes, strides)
-
-
-def _check_depth(left: int, right: int) -> None:
+def check_depth(left: int, right: int) -> None:
     if left != right:
         raise invalid_argument(f"the inner dimensions differ: {left} and {right}")
 
 
-def _dense_product(
-    a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, scaling: Scaling
-) -> Tensor:
-    (rows, depth), a_strides = _matrix(a.shape, transpose_a)
-    (b_depth, columns), b_strides = _matrix(b.shape, transpose_b)
-    _check_depth(depth, b_depth)
+def batches(batch: Shape, *views: View) -> tuple[Array, list[Array]]:
+    """The sizes of a batch, and the kernels' `Matrices` for views of [..., lines, depth] in it."""
+    whole = [view.broadcast_to(batch + view.shape[-2:]) for view in views]
+    sizes, *steps = walk(batch, *(view.strides[:-2] for view in whole))
+    return struct(sizes), [struct(n, x.strides[-2:]) for n, x in zip(steps, whole, strict=True)]
+
+
+def _dense_product(script: Script, a: View, b: View, epilogue: Epilogue) -> View:
+    kept = a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
+    axis = -1 if b.ndim > 1 else None
+    a = a.broadcast_to((1, *a.shape)) if a.ndim == 1 else a
+    b = b.broadcast_to((1, *b.shape)) if b.ndim == 1 else b.matrix_transpose()
+    check_depth(a.shape[-1], b.shape[-1])
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, rows, columns)
-    a_steps = broadcast_strides(a.shape[:-2], batch, rows * depth)
-    b_steps = broadcast_strides(b.shape[:-2], batch, depth * columns)
-    driver, (count, a_step, b_step) = get_driver(a.device), merge_axes(batch, a_steps, b_steps)
-    # cuBLAS takes one batch stride, and would skip an inf or NaN that is multiplied by 0.
-    suits_cublas = a.dtype == FLOAT32 and len(count) <= 1 and a.size and b.size and scaling.alpha
-    if isinstance(driver, CUDADriver) and suits_cublas:
-        check_size(max(a.size, b.size, math.prod(shape)))
-        y = empty(shape, FLOAT32, a.device) if scaling.c is None else expand(scaling.c, shape)
-        left = Matrices(Pointer.to(a.buffer), transpose_a, sum(a_step))
-        right = Matrices(Pointer.to(b.buffer), transpose_b, sum(b_step))
+    shape = batch + kept
+    if b.ndim == 2 and a.size and (flat := a.reshape((a.size // a.shape[-1], a.shape[-1]))):
+        a, batch = flat, ()
+    (rows, depth), columns = a.shape[-2:], b.shape[-2]
+    source = epilogue.source("tiles.h", "dense.c", dtype=a.dtype)
+
+    driver = script.driver
+    if isinstance(driver, CUDADriver) and (layouts := _for_cublas(batch, a, b)):
+        sums = Sums(script, epilogue, shape, axis, unfinished=True)
         sizes = math.prod(batch), rows, columns, depth
-        driver.multiply(left, right, Pointer.to(y.buffer), sizes, scaling.alpha, scaling.beta)
-        return y
-    y = empty(shape, a.dtype, a.device)
-    batches = walk(batch, a_steps, b_steps)
-    strides = *a_strides, *b_strides, *scaling.strides(rows, columns)
-    factors = map(a.dtype.type, (scaling.alpha, scaling.beta))
+        script.call(driver.multiply, 1, a, *layouts[0], b, *layouts[1], sums.view, *sizes)
+        return sums.finish(source)
+    sums = Sums(script, epilogue, shape, axis, a.dtype)
+    batch_sizes, (left, right) = batches(batch, a, b)
     groups = math.prod(batch) * divide_up(rows, DENSE_TILE) * divide_up(columns, DENSE_TILE)
-    arguments = a, b, scaling.c, y, rows, columns, depth, *batches, *strides, *factors
-    launch(a.device, Source("dense.c", a.dtype), "dense_product", groups, *arguments)
-    return y
+    arguments = a, left, b, right, batch_sizes, rows, columns, depth, *sums.arguments()
+    script.launch(source, "dense_product", groups, *arguments)
+    return sums.finish(source)
+
+
+def _for_cublas(batch: Shape, *views: View) -> list[Shape] | None:
+    """For views of [..., lines, depth]: whether a line is contiguous, the stride along the other
+    axis, and that of the batch. None if cuBLAS cannot read them."""
+    whole = [view.broadcast_to(batch + view.shape[-2:]) for view in views]
+    sizes, *batch_steps = merged(batch, *(view.strides[:-2] for view in whole))
+    layouts: list[Shape] = []
+    for view, steps in zip(whole, batch_steps, strict=True):
+        if view.dtype != FLOAT32 or not view.size or len(sizes) > 1 or sum(steps) < 0:
+            return None
+        for inner, outer in (-1, -2), (-2, -1):
+            length = view.shape[inner]
+            pitch = view.strides[outer] if view.shape[outer] > 1 else length
+            if (view.strides[inner] == 1 or length == 1) and pitch >= length:
+                layouts.append((int(inner == -1), pitch, sum(steps)))
+                break
+        else:
+            return None
+    return layouts
 
 
 def _sparse_product(
-    matrix: Sparse, x: Tensor, transpose_x: bool, transpose_y: bool, scaling: Scaling
-) -> Tensor:
-    """y = matrix @ x, where either dense side may be stored as its transpose."""
-    rows = matrix.shape[0]
-    (depth, columns), x_strides = _matrix(x.shape, transpose_x)
-    _check_depth(*((depth, matrix.shape[1]) if transpose_y else (matrix.shape[1], depth)))
-    stored = (columns, rows) if transpose_y else (rows, columns)
-    y = empty((*x.shape[:-2], *stored), x.dtype, x.device)
-    y_strides = _matrix(stored, transpose_y)[1]
-    c_strides = scaling.strides(*stored)[:: -1 if transpose_y else 1]
-    batch = math.prod(x.shape[:-2])
-
+    script: Script, matrix: Sparse, x: View, epilogue: Epilogue, axis: int, *, on_left: bool = False
+) -> View:
+    """x has its features along its last axis. The matrix's rows lie along `axis` of the result."""
+    rows, depth = matrix.shape
+    edge = x.ndim + axis
+    shape = (*x.shape[:edge], rows, *x.shape[edge:-1])
     if isinstance(matrix, SlicedMatrix):
-        x_steps, y_steps = (depth * columns, x_strides[1]), (rows * columns, y_strides[1])
-        where = Columns((batch, columns), x_steps, y_steps, x_strides[0], y_strides[0])
-        multiply_into(y, matrix, x, where, scaling.c, c_strides, (scaling.alpha, scaling.beta))
-        return y
-    if columns <= _MOST_VECTOR_COLUMNS:
-        name, lines, layout = "sparse_vector_product", x, x_strides
-        groups = batch * columns * divide_up(rows, WARPS)
+        along_depth = not on_left and depth % 4 == 0
+        if along_depth and not _has_aligned_lines(x):
+            x = copied(script, x)
+        columns = Columns.of(x)
+        return sliced_matrix.multiply(
+            script, matrix, columns, epilogue, shape, axis, along_depth=along_depth
+        )
+    sums = Sums(script, epilogue, shape, axis, x.dtype, unfinished=matrix.is_weight)
+    source, columns = matrix.source(epilogue), Columns.of(x)
+    count, rest = columns.positions, [*columns.arguments(), *sums.arguments()]
+    if count <= _MOST_VECTOR_COLUMNS:
+        groups = count * divide_up(rows, WARPS)
+        script.launch(source, "sparse_vector_product", groups, *matrix.parts, rows, *rest)
     else:
-        quads = divide_up(columns, 4)
-        x = x.reshape((batch, *x.shape[-2:]))
-        padded = (batch, depth, 4 * quads)
-        lines = transpose(x, 4 * quads) if transpose_x else pad(x, (0, 1, 2), (0, 0, 0), padded)
-        lanes = min(WARP, 1 << (quads - 1).bit_length())
-        name, layout = "sparse_product", (quads, lanes)
+        lines, quads = _as_lines(script, x), divide_up(count, 4)
+        lanes = lanes_for(quads)
         height = GROUP_SIZE // lanes * matrix.rows_per_thread
-        groups = batch * divide_up(rows, height) * divide_up(quads, lanes)
-    factors = map(x.dtype.type, (scaling.alpha, scaling.beta))
-    geometry = rows, columns, depth, *layout, *y_strides, *c_strides
-    arguments = *matrix.parts, lines, scaling.c, y, *geometry, *factors
-    launch(x.device, matrix.source, name, groups, *arguments)
+        groups = divide_up(rows, height) * divide_up(quads, lanes)
+        arguments = *matrix.parts, rows, lines, count, quads, lanes, *sums.arguments()
+        script.launch(source, "sparse_product", groups, *arguments)
     if matrix.is_weight:
-        sizes = rows, columns, depth, *x_strides, *y_strides
-        groups = batch * columns
-        launch(x.device, matrix.source, "spoil_pruned", groups, *matrix.parts, x, y, *sizes)
-    return y
+        script.launch(source, "spoil_pruned", count, *matrix.parts, rows, depth, *rest)
+    return sums.finish(source)
+
+
+def _has_aligned_lines(x: View) -> bool:
+    """Whether its last axis can be read four elements at a time."""
+    outer = (step for length, step in zip(x.shape, x.strides[:-1], strict=False) if length > 1)
+    return x.strides[-1] == 1 and not any(n % 4 for n in (x.offset // x.dtype.itemsize, *outer))
+
+
+def _as_lines(script: Script, x: View) -> View:
+    """A line for each feature, with all positions, and room up to a multiple of four."""
+    positions, depth = x.shape[:-1], x.shape[-1]
+    length = round_up(math.prod(positions), 4)
+    moved = x.transpose([-1, *range(x.ndim - 1)])
+    if moved.is_contiguous() and x.size == depth * length and not x.offset:
+        return x
+    lines = script.allocate((depth, length), x.dtype)
+    inside = lines._replace(shape=moved.shape, strides=(length, *contiguous_strides(positions)))
+    copy(script, moved, inside)
+    return lines

@@ -7,24 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortlite.devices.discovery import get_driver
-from ortlite.devices.driver import WARP
+from ortlite.devices.driver import WARP, Driver
 from ortlite.framework.arrays import Shape
 from ortlite.framework.device import Device
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import (
-    FLOAT32,
-    WARPS,
-    Operand,
-    Source,
-    check_size,
-    empty,
-    groups_for,
-    launch,
-)
-from ortlite.kernels.device.layout import walk, zeros
+from ortlite.kernels.device.columns import Columns
+from ortlite.kernels.device.elementwise import NO_EPILOGUE, Epilogue, Sums
+from ortlite.kernels.device.layout import zeros
+from ortlite.kernels.device.programs import Source
+from ortlite.kernels.device.script import WARPS, Script, check_size, groups_for
+from ortlite.plan.sizes import larger
+from ortlite.plan.views import FLOAT32, View
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import linear_entries
 
@@ -77,28 +72,13 @@ class SlicedMatrix:
     def depth(self) -> int:
         return math.prod(self.shape[1:])
 
-    def to_dense(self) -> Tensor:
-        device, rows = self.starts.device, self.shape[0]
-        y = zeros(self.shape, FLOAT32, device)
-        groups = groups_for(self.starts.size)
-        launch(device, sliced_source(), "unslice", groups, *self.parts, rows, self.depth, y)
+    def to_dense(self, script: Script) -> View:
+        y, groups = zeros(script, self.shape, FLOAT32), groups_for(self.starts.size)
+        script.launch(_source(), "unslice", groups, *self.parts, self.shape[0], self.depth, y)
         return y
 
     def __str__(self) -> str:
         return f"slices of {SLICE} features"
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Where the columns of x, and those of the result, lie. Strides count elements."""
-
-    shape: Shape  # Columns are numbered along these axes.
-    x_strides: Shape
-    y_strides: Shape
-    features: int | Tensor  # the stride between a column's features, or a table of their offsets
-    y_row_stride: int
-    channel_groups: int = 1  # Each has its share of the weight's rows, and its own x.
-    x_group_stride: int = 0
 
 
 def count_runs(shape: Shape) -> int:
@@ -106,58 +86,53 @@ def count_runs(shape: Shape) -> int:
     return shape[0] * divide_up(shape[1], SLICE)
 
 
-def sliced_source(
-    rows_per_warp: int = ROWS_PER_WARP[-1], *, along_depth: bool = False, taps: bool = False
+def _source(
+    epilogue: Epilogue = NO_EPILOGUE, *, along_depth: bool = False, windows: bool = False
 ) -> Source:
-    names = "SLICE", "ROWS", "ALONG_DEPTH", "TAPS"
-    values = SLICE, rows_per_warp, int(along_depth), int(taps)
-    return Source("sliced.c", defines=tuple(zip(names, values, strict=True)))
+    layout = {"ALONG_DEPTH": int(along_depth), "WINDOWS": int(windows)}
+    sizes = {"SLICE": SLICE, "ROWS": max(ROWS_PER_WARP)}
+    return epilogue.source("columns.h", "sliced.c", dtype=FLOAT32, **sizes, **layout)
 
 
-def multiply_into(
-    y: Tensor,
+def multiply(
+    script: Script,
     weight: SlicedMatrix,
-    x: Tensor,
     columns: Columns,
-    c: Tensor | None,
-    c_strides: Shape,
-    factors: tuple[float, float],
-) -> None:
-    """y = alpha * weight @ x + beta * c, where `factors` are alpha and beta."""
-    device, count, depth = y.device, math.prod(columns.shape), weight.depth
-    if y.size == 0:
-        return
-    rows, features = weight.shape[0] // columns.channel_groups, columns.features
-    taps, stride = (features, 0) if isinstance(features, Tensor) else (None, features)
-    operands: list[Operand] = [*weight.parts, weight.shape[0], depth, x, taps, c]
-    geometry: list[Operand] = [rows, count]
-    geometry += walk(columns.shape, columns.x_strides, columns.y_strides)
-    geometry += stride, columns.x_group_stride, columns.y_row_stride, *c_strides
-    geometry += map(np.float32, factors)
-    is_aligned = stride == 1 and not any(step % 4 for step in (depth, *columns.x_strides))
-    layout = {"along_depth": is_aligned, "taps": taps is not None}
+    epilogue: Epilogue,
+    shape: Shape,
+    axis: int,
+    *,
+    channel_groups: int = 1,
+    along_depth: bool = False,
+) -> View:
+    """The product has this shape, with the weight's rows along `axis`.
 
+    Each group of channels has its share of the rows. `along_depth` promises that the columns are
+    contiguous, and aligned to four elements.
+    """
+    count, rows = columns.positions, weight.shape[0] // channel_groups
+    source = _source(epilogue, along_depth=along_depth, windows=columns.taps is not None)
+    tiling: tuple[int, ...] = ()
     if count <= _MOST_VECTOR_COLUMNS:
-        groups = columns.channel_groups * count * divide_up(rows, WARPS)
-        source = sliced_source(**layout)
-        launch(device, source, "sliced_vector_product", groups, *operands, y, *geometry)
-        return
-    strips = columns.channel_groups * divide_up(count, _WIDTH)
-    rows_per_warp, splits = _tiling(rows, strips, depth, get_driver(device).processors)
-    groups = strips * divide_up(rows, rows_per_warp * WARPS) * splits
-    parts = y if splits == 1 else empty((splits, y.size), FLOAT32, device)
-    source = sliced_source(rows_per_warp, **layout)
-    launch(device, source, "sliced_product", groups, *operands, parts, *geometry, splits, y.size)
-    if splits > 1:
-        launch(device, source, "add_splits", groups_for(y.size), parts, y, splits, y.size)
+        name, splits = "sliced_vector_product", 1
+        groups = channel_groups * count * divide_up(rows, WARPS)
+    else:
+        strips = channel_groups * divide_up(count, _WIDTH)
+        tiling = rows_per_warp, splits = _tiling(rows, strips, weight.depth, script.driver)
+        name, groups = "sliced_product", strips * divide_up(rows, rows_per_warp * WARPS) * splits
+    sums = Sums(script, epilogue, shape, axis, parts=splits)
+    matrix = *weight.parts, weight.shape[0], weight.depth, rows
+    script.launch(source, name, groups, *matrix, *tiling, *columns.arguments(), *sums.arguments())
+    return sums.finish(source)
 
 
-def _tiling(rows: int, strips: int, depth: int, processors: int) -> tuple[int, int]:
-    """The rows for a warp, and into how many parts to split the depth to keep the device busy."""
-    room, slices = _GROUPS_PER_PROCESSOR * processors, divide_up(depth, SLICE)
+def _tiling(rows: int, strips: int, depth: int, driver: Driver) -> tuple[int, int]:
+    """The rows for a warp, and into how many parts to split the depth to keep a GPU busy."""
+    room = 1 if driver.is_cpu else _GROUPS_PER_PROCESSOR * driver.processors
+    slices = divide_up(depth, SLICE)
     for rows_per_warp in ROWS_PER_WARP:
         groups = strips * divide_up(rows, rows_per_warp * WARPS)
-        share = divide_up(slices, max(1, room // groups))
+        share = divide_up(slices, larger(1, room // groups))
         if share > 1 and rows > rows_per_warp * WARPS // 2:
             break
     return rows_per_warp, divide_up(slices, share)

@@ -7,20 +7,14 @@ from dataclasses import dataclass
 
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.device import Device
-from ortlite.framework.element_types import DType
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor, parts_of
 from ortlite.framework.tensor import Tensor
-from ortlite.kernels.device.launch import (
-    INT32,
-    WARPS,
-    Source,
-    check_size,
-    empty,
-    groups_for,
-    launch,
-)
+from ortlite.kernels.device.elementwise import NO_EPILOGUE, Epilogue
 from ortlite.kernels.device.layout import zeros
+from ortlite.kernels.device.programs import INT32, Source
+from ortlite.kernels.device.script import WARPS, Script, check_size, groups_for
+from ortlite.plan.views import View
 from ortlite.sparse.everyday import to_device
 from ortlite.sparse.host import as_csr, reshaped, transposed
 from ortlite.sparse.padding import pad_rows
@@ -57,21 +51,17 @@ class SparseMatrix:
     def rows_per_thread(self) -> int:
         return math.gcd(self.block_shape[0], 16 // self.values.dtype.itemsize)
 
-    @property
-    def source(self) -> Source:
-        return sparse_source(self.values.dtype, self.block_shape, self.rows_per_thread, self.padded)
+    def source(self, epilogue: Epilogue = NO_EPILOGUE, *, windows: bool = False) -> Source:
+        names = "BLOCK_ROWS", "BLOCK_COLUMNS", "ROWS", "PADDED", "WINDOWS"
+        values = *self.block_shape, self.rows_per_thread, int(self.padded), int(windows)
+        defines = dict(zip(names, values, strict=True))
+        return epilogue.source("columns.h", "sparse.c", dtype=self.values.dtype, **defines)
 
-    def to_dense(self) -> Tensor:
-        return add_into(zeros(self.shape, self.values.dtype, self.values.device), self)
+    def to_dense(self, script: Script) -> View:
+        return add_into(script, zeros(script, self.shape, self.values.dtype), self)
 
     def __str__(self) -> str:
         return "BSR" if self.values.ndim == 3 else "CSR"
-
-
-def sparse_source(dtype: DType, block_shape: Shape, rows_per_thread: int, padded: bool) -> Source:
-    names = "BLOCK_ROWS", "BLOCK_COLUMNS", "ROWS", "PADDED"
-    values = *block_shape, rows_per_thread, int(padded)
-    return Source("sparse.c", dtype, tuple(zip(names, values, strict=True)))
 
 
 def as_rows(weight: Array | SparseTensor, order: Shape) -> SparseTensor:
@@ -89,25 +79,26 @@ def pad_for_warps(csr: SparseTensor, device: Device) -> SparseMatrix:
     return SparseMatrix(csr.shape, values, indices, indptr, padded=True)
 
 
-def add_into(dense: Tensor, matrix: SparseMatrix) -> Tensor:
-    """Add `matrix` to `dense`, of the same shape, in place."""
-    rows, columns = matrix.shape
+def add_into(script: Script, dense: View, matrix: SparseMatrix) -> View:
+    """Add `matrix` to `dense`, which is contiguous and of the same shape, in place."""
+    rows, columns = matrix.shape[0], math.prod(matrix.shape[1:])
     arguments = *matrix.parts, dense, rows, columns
-    launch(dense.device, matrix.source, "sparse_add", divide_up(rows, WARPS), *arguments)
+    script.launch(matrix.source(), "sparse_add", divide_up(rows, WARPS), *arguments)
     return dense
 
 
 def transpose_csr(matrix: SparseMatrix) -> SparseMatrix:
     """The transpose of plain CSR, with sorted rows."""
     (rows, columns), (values, indices, _) = matrix.shape, matrix.parts
-    device, entries, groups = values.device, values.size, groups_for(values.size)
-    source = Source("sparse_transpose.c", values.dtype)
-    starts = zeros((columns + 1,), INT32, device)
-    slots, listed, new_indices = (empty((entries,), INT32, device) for _ in range(3))
-    new_values = empty((entries,), values.dtype, device)
-    launch(device, source, "count_columns", groups, indices, starts, slots, entries)
-    launch(device, source, "accumulate", 1, starts, starts.size)
-    launch(device, source, "list_entries", groups, indices, slots, starts, listed, entries)
+    script, entries, groups = Script(values.device), values.size, groups_for(values.size)
+    source = Source.of("sparse_transpose.c", dtype=values.dtype)
+    starts = zeros(script, (columns + 1,), INT32)
+    slots, listed, new_indices = (script.allocate((entries,), INT32) for _ in range(3))
+    new_values = script.allocate((entries,), values.dtype)
+    script.launch(source, "count_columns", groups, indices, starts, slots, entries)
+    script.launch(source, "accumulate", 1, starts, starts.size)
+    script.launch(source, "list_entries", groups, indices, slots, starts, listed, entries)
     arguments = *matrix.parts, starts, listed, new_values, new_indices, rows, entries
-    launch(device, source, "place_entries", groups, *arguments)
-    return SparseMatrix((columns, rows), new_values, new_indices, starts)
+    script.launch(source, "place_entries", groups, *arguments)
+    values, indices, indptr = script.run(new_values, new_indices, starts)
+    return SparseMatrix((columns, rows), values, indices, indptr)

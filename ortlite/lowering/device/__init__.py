@@ -1,1 +1,1 @@
-"""Lowering for a device: which nodes run there."""
+"""Lowering for a device: which nodes run there, as which kernels, and in what memory."""

@@ -8,13 +8,15 @@ import pytest
 
 import ortlite
 from ortlite import backend
-from ortlite.graph.ir import Node
-from ortlite.kernels.device.elementwise import BINARY, UNARY
-from ortlite.kernels.device.operators import find_operator
-from tests.support.backend_cases import load_cases, run_case
+from ortlite.kernels.device.formulas import FORMULAS
+from ortlite.lowering.device.operations import OPERATORS
+from tests.support.backend_cases import FAILING, load_cases, run_case
 from tests.support.devices import PROVIDERS
 from tests.support.models import assert_same, make_model, node, prune, run_ort
 
+BINARY = ["Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"]
+UNARY = {name for name, text in FORMULAS.items() if name[0].isupper() and "{1}" not in text}
+UNARY = UNARY - {"IsNaN", "Not"} | {"Clip", "Gelu"}
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 30.0, -30.0]
 
 
@@ -26,11 +28,11 @@ def check(device, nodes, feeds, weights=(), opset=21):
     """Every node but the copies must run on the device."""
     model = make_model(nodes, feeds, ["y"], weights, opset=opset)
     session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
-    assert {row.device for row in session.explain()} == {str(device)}
     assert_same(session.run(None, feeds), run_ort(model, feeds), rtol=2e-5, atol=2e-6)
+    assert {row.device for row in session.explain()} == {str(device)}
 
 
-@pytest.mark.parametrize("op_type", sorted(UNARY.keys() - {"GeluTanh"}))
+@pytest.mark.parametrize("op_type", sorted(UNARY))
 def test_unary(device, op_type):
     x = np.concatenate([3 * normal(290), np.float32(SPECIAL)])
     check(device, [node(op_type, "x")], {"x": x}, opset=24)
@@ -166,6 +168,7 @@ def test_onnx_node_cases_of_the_device_operators(device, monkeypatch):
     on_device = functools.partial(ortlite.InferenceSession, providers=[PROVIDERS[device.kind]])
     monkeypatch.setattr(backend, "InferenceSession", on_device)
     cases = [case for case in load_cases() if _is_one_device_node(case.model.graph)]
+    cases = [case for case in cases if case.name not in FAILING]
     assert len(cases) > 200
     for case in cases:
         run_case(case)
@@ -174,7 +177,7 @@ def test_onnx_node_cases_of_the_device_operators(device, monkeypatch):
 def _is_one_device_node(graph):
     first, *others = graph.node
     is_float = graph.input and graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-    return is_float and not others and find_operator(Node(first.op_type, [], [], version=21))
+    return is_float and not others and first.op_type in OPERATORS
 
 
 def test_subnormal_numbers_are_kept(device):

@@ -1,50 +1,36 @@
-// Copies that change a tensor's layout.
+// Copies between strided views. The host defines SOURCE, the type of x, and CONVERT.
 
-// y is x seen through `strides`, with `before` zeros ahead of each axis and zeros behind it.
-KERNEL rearrange(BUFFER(x), BUFFER(y), int count, Axes x_sizes, Axes strides, Axes before,
-                 Axes y_sizes) {
-    INPUT(ELEMENT, x);
+KERNEL copy(BUFFER(x), BUFFER(y), int count, Axes sizes, Axes x_strides, Axes y_strides) {
+    INPUT(SOURCE, x);
     OUTPUT(ELEMENT, y);
-    if (GLOBAL_THREAD >= count) return;
-    int rest = GLOBAL_THREAD, offset = 0;
-    bool inside = true;
-    UNROLL for (int axis = 0; axis < MAX_RANK; axis++) {
-        int position = -before.at[axis];
-        if (rest != 0) {
-            position += rest % y_sizes.at[axis];
-            rest /= y_sizes.at[axis];
-        }
-        inside = inside && position >= 0 && position < x_sizes.at[axis];
-        if (inside) offset += position * strides.at[axis];
-    }
-    y[GLOBAL_THREAD] = inside ? x[offset] : 0;
+    int index = GLOBAL_THREAD;
+    if (index < count)
+        y[locate(index, sizes, y_strides)] = CONVERT(x[locate(index, sizes, x_strides)]);
 }
 
-// [batch, rows, columns] to [batch, columns, y_stride], zero past `rows`. A tile passes through
+// For matrices whose rows are contiguous in x, and whose columns are in y. A tile passes through
 // shared memory, so that reads and writes are both coalesced.
-KERNEL transpose(BUFFER(x), BUFFER(y), int rows, int columns, int y_stride) {
-    INPUT(ELEMENT, x);
+KERNEL transpose(BUFFER(x), BUFFER(y), int rows, int columns, int x_row_stride, int y_column_stride,
+                 Axes batch_sizes, Axes x_strides, Axes y_strides) {
+    INPUT(SOURCE, x);
     OUTPUT(ELEMENT, y);
     SHARED ELEMENT tile[WARP][WARP + 1];  // the extra column spreads a column over all banks
-    int across = DIVIDE_UP(columns, WARP), down = DIVIDE_UP(y_stride, WARP);
+    int across = DIVIDE_UP(columns, WARP), down = DIVIDE_UP(rows, WARP);
     int left = GROUP % across * WARP, top = GROUP / across % down * WARP;
-    int batch = GROUP / across / down;
+    x += locate(GROUP / across / down, batch_sizes, x_strides);
+    y += locate(GROUP / across / down, batch_sizes, y_strides);
 
     for (int line = THREAD / WARP; line < WARP; line += WARPS) {
         int row = top + line, column = left + LANE;
-        bool inside = row < rows && column < columns;
-        tile[line][LANE] = inside ? x[(batch * rows + row) * columns + column] : 0;
+        if (row < rows && column < columns) tile[line][LANE] = CONVERT(x[row * x_row_stride + column]);
     }
     BARRIER();
     for (int line = THREAD / WARP; line < WARP; line += WARPS) {
         int row = top + LANE, column = left + line;
-        if (row < y_stride && column < columns)
-            y[(batch * columns + column) * y_stride + row] = tile[LANE][line];
+        if (row < rows && column < columns) y[column * y_column_stride + row] = tile[LANE][line];
     }
 }
 
-// The offset of each element of a strided view, as a table.
-KERNEL tabulate_offsets(BUFFER(offsets), int count, Axes sizes, Axes strides) {
-    OUTPUT(int, offsets);
-    if (GLOBAL_THREAD < count) offsets[GLOBAL_THREAD] = locate(GLOBAL_THREAD, sizes, strides);
+KERNEL clear(BUFFER(y), int count) {
+    if (GLOBAL_THREAD < count) AS(ELEMENT, y)[GLOBAL_THREAD] = 0;
 }

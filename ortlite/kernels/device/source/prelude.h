@@ -29,7 +29,25 @@ typedef ulong uint64;
 #define PREFETCH(address) prefetch((__global const int*)(address), 1)
 
 #define BUFFER(name) __global char* name##_block, long name##_offset
+#define SCRATCH(name) BUFFER(name)  // in which a group's threads read what the others wrote
 #define ADDRESS(name) (name##_block + name##_offset)
+#define SCRATCH_BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+
+#define BITS_OF as_uint
+#define FLOAT_OF as_float
+
+// A product that never merges with a sum.
+FUNCTION float rounded_product(float a, float b) {
+#pragma OPENCL FP_CONTRACT OFF
+    return a * b;
+}
+
+FUNCTION float from_float16(unsigned short bits) { return vload_half(0, (const half*)&bits); }
+FUNCTION unsigned short to_float16(float x) {
+    unsigned short bits;
+    vstore_half_rte(x, 0, (half*)&bits);
+    return bits;
+}
 
 // Gives each thread of a warp `combine` over the values of all 32. The whole group must get here.
 #define WARP_REDUCE(value, combine, scratch)                           \
@@ -65,7 +83,25 @@ typedef unsigned long long uint64;
 #define PREFETCH(address) asm volatile("prefetch.global.L1 [%0];" ::"l"(address))
 
 #define BUFFER(name) char* __restrict__ name##_block
+#define SCRATCH(name) char* name##_block
 #define ADDRESS(name) name##_block
+#define SCRATCH_BARRIER() __syncthreads()
+
+#define BITS_OF __float_as_uint
+#define FLOAT_OF __uint_as_float
+
+FUNCTION float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+FUNCTION float from_float16(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+FUNCTION unsigned short to_float16(float x) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
 
 #define WARP_REDUCE(value, combine, scratch)         \
     for (int step = WARP / 2; step > 0; step /= 2)   \
@@ -82,8 +118,9 @@ typedef unsigned long long uint64;
 #endif
 
 // A kernel declares a parameter with BUFFER, and gives it a type with one of these.
-#define INPUT(type, name) GLOBAL const type* name = (GLOBAL const type*)ADDRESS(name)
-#define OUTPUT(type, name) GLOBAL type* name = (GLOBAL type*)ADDRESS(name)
+#define AS(type, name) ((GLOBAL type*)ADDRESS(name))
+#define INPUT(type, name) GLOBAL const type* name = AS(const type, name)
+#define OUTPUT(type, name) GLOBAL type* name = AS(type, name)
 
 #define UNROLL _Pragma("unroll")
 #define UNROLL_4 _Pragma("unroll 4")
@@ -94,6 +131,12 @@ typedef unsigned long long uint64;
 #define GLOBAL_WARP (GROUP * WARPS + THREAD / WARP)
 #define DIVIDE_UP(count, size) (((count) + (size) - 1) / (size))
 #define SUM(a, b) ((a) + (b))
+
+FUNCTION float from_bfloat16(unsigned short bits) { return FLOAT_OF((unsigned)bits << 16); }
+FUNCTION unsigned short to_bfloat16(float x) {
+    unsigned bits = BITS_OF(x);
+    return x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 // Four neighbours, which move in one 128-bit instruction.
 typedef struct ALIGNED(16) { ELEMENT at[4]; } Quad;

@@ -1,13 +1,12 @@
 // Products and convolutions with a pruned weight, which sliced_matrix.py has cut into slices of
 // SLICE columns. In a slice, a row is a run of one or more Triples, and the next row follows it.
 //
-// The host defines SLICE; ROWS, how many rows a warp sums in registers; ALONG_DEPTH, which says that
-// x's columns are contiguous and aligned; and TAPS, which says that a table locates x's lines.
+// The host defines SLICE; ROWS, the most rows that a warp sums in registers; and ALONG_DEPTH, which
+// says that x's columns are contiguous and aligned.
 
 #define WIDTH (4 * WARP)  // columns of the result that a group computes
-#define HEIGHT (WARPS * ROWS)
 #define PITCH (WARP + 1)  // in Quads; odd, so that successive lines start on different banks
-#define STAGE_PITCH (HEIGHT + 1)
+#define STAGE_PITCH (WARPS * ROWS + 1)
 
 // The low three bytes of `lines` go with the weights, and its sign marks the last of a row.
 // An unused weight is 0, and its line is SLICE.
@@ -17,21 +16,21 @@ typedef struct ALIGNED(16) { float weights[3]; int lines; } Triple;
 // Lines are shuffled, so that threads which each transpose four features store on different banks.
 #define LINE_FOR(k) ((k) % 4 * (SLICE / 4) + (k) / 4)
 #define FEATURE_IN(line) ((line) % (SLICE / 4) * 4 + (line) / (SLICE / 4))
-#define FEATURE(x, k) (x)[TAPS ? taps[k] : (k) * depth_stride]
 
 #define WEIGHT_BUFFERS BUFFER(triples), BUFFER(starts), int all_rows, int depth
 #define WEIGHT_INPUTS INPUT(Triple, triples); INPUT(int, starts)
 
-// Inf or NaN times a pruned weight is NaN. Bit i says whether that befalls row `row + i`, for the
-// column of x that starts at `x`. This is slow, and runs only once such a value has been seen.
+// Inf or NaN times a pruned weight is NaN. Bit i says whether that befalls row `row + i`, for one
+// column of x. This is slow, and runs only once such a value has been seen.
 FUNCTION unsigned spoilt_rows(GLOBAL const Triple* triples, GLOBAL const int* starts, int all_rows,
-                              int depth, GLOBAL const float* x, GLOBAL const int* taps,
-                              int depth_stride, int row, int count, int first_slice, int stop_slice) {
+                              int depth, GLOBAL const float* x, GLOBAL const Tap* taps,
+                              Columns columns, Column column, int row, int count, int first_slice,
+                              int stop_slice) {
     unsigned spoilt = 0;
     ROLLED for (int slice = first_slice; slice < stop_slice; slice++) {
         uint64 wild = 0;
         ROLLED for (int k = 0; k < min(SLICE, depth - slice * SLICE); k++)
-            if (!isfinite(FEATURE(x, slice * SLICE + k))) wild |= (uint64)1 << LINE_FOR(k);
+            if (!isfinite(FEATURE(column, slice * SLICE + k))) wild |= (uint64)1 << LINE_FOR(k);
         ROLLED for (int i = 0; wild && i < count; i++) {
             uint64 unmet = wild;
             GLOBAL const int* run = starts + slice * all_rows + row + i;
@@ -45,42 +44,35 @@ FUNCTION unsigned spoilt_rows(GLOBAL const Triple* triples, GLOBAL const int* st
     return spoilt;
 }
 
-// y = alpha W x + beta c. c is not read if beta is 0.
+// W x, for `count` columns of x.
 //
 // A group copies a slice of x to shared memory, where a line holds one feature of WIDTH columns.
 // A non-zero is then one 128-bit load and four multiply-adds for each lane, and those loads are the
 // limit. Element t of a lane's Quad is column t * WARP + LANE. A convolution's groups of channels
-// each have `rows` rows. Each of `splits` parts of the depth gets a y of its own, `y_size` apart.
-BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER(c), BUFFER(y),
-                                 int rows, int columns, Axes sizes, Axes x_strides, Axes y_strides,
-                                 int depth_stride, int x_group_stride, int y_row_stride,
-                                 int c_row_stride, int c_column_stride, float alpha, float beta,
-                                 int splits, int y_size) {
+// each have `rows` rows. Each of `splits` parts of the depth gives `count` positions of its own.
+BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, int rows, int rows_per_warp, int splits,
+                                 COLUMN_PARAMETERS, FINISH_PARAMETERS) {
     WEIGHT_INPUTS;
-    INPUT(float, x);
-    INPUT(int, taps);
-    INPUT(float, c);
-    OUTPUT(float, y);
+    COLUMN_INPUTS;
     SHARED Quad tile[(SLICE + 1) * PITCH];
-    SHARED int x_at[WIDTH], y_at[WIDTH], saw_wild;
+    SHARED Column strip[WIDTH];
+    SHARED int saw_wild;
 
     // Consecutive groups read the same columns of x, which so stay in the cache.
-    int down = DIVIDE_UP(rows, HEIGHT), across = DIVIDE_UP(columns, WIDTH);
+    int tallest = WARPS * rows_per_warp;
+    int down = DIVIDE_UP(rows, tallest), across = DIVIDE_UP(count, WIDTH);
     int left = GROUP / down % across * WIDTH, split = GROUP / down / across % splits;
     int channel_group = GROUP / down / across / splits;
-    int height = min(HEIGHT, rows - GROUP % down * HEIGHT);
-    int top = channel_group * rows + GROUP % down * HEIGHT;
-    int own = THREAD / WARP * ROWS, count = min(ROWS, height - own), row = top + (count > 0 ? own : 0);
+    int height = min(tallest, rows - GROUP % down * tallest);
+    int top = channel_group * rows + GROUP % down * tallest;
+    int own = THREAD / WARP * rows_per_warp, own_rows = min(rows_per_warp, height - own);
+    int row = top + (own_rows > 0 ? own : 0);
     int share = DIVIDE_UP(DIVIDE_UP(depth, SLICE), splits), first_slice = split * share;
     int stop_slice = min(first_slice + share, DIVIDE_UP(depth, SLICE));
-    x += channel_group * x_group_stride;
-    y += split * y_size;
+    x += channel_group * columns.group_stride;
 
-    if (THREAD < WIDTH) {  // past the last column, the last is repeated
-        int column = min(left + THREAD, columns - 1);
-        x_at[THREAD] = locate(column, sizes, x_strides);
-        y_at[THREAD] = locate(column, sizes, y_strides);
-    }
+    // Past the last column, the last is repeated.
+    if (THREAD < WIDTH) strip[THREAD] = column_at(min(left + THREAD, count - 1), columns);
     if (THREAD < WARP) FOR(t, 4) tile[SLICE * PITCH + THREAD].at[t] = 0;
     if (THREAD == 0) saw_wild = 0;
     BARRIER();
@@ -94,7 +86,7 @@ BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER
     FOR(block, SLICE / WARPS / 4) FOR(t, 4) {                                               \
         int k = (slice) * SLICE + PART_FEATURE(0);                                          \
         Quad four = {{0, 0, 0, 0}};                                                         \
-        if (k < depth) four = *(GLOBAL const Quad*)(x + x_at[t * WARP + PART_LANE(block * 4)] + k); \
+        if (k < depth) four = *(GLOBAL const Quad*)(x + strip[t * WARP + PART_LANE(block * 4)] + k); \
         FOR(j, 4) part[block * 4 + j].at[t] = four.at[j];                                   \
     }
 #else
@@ -103,7 +95,7 @@ BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER
 #define FETCH(slice)                                                                        \
     FOR(n, SLICE / WARPS) FOR(t, 4) {                                                       \
         int k = (slice) * SLICE + PART_FEATURE(n);                                          \
-        part[n].at[t] = k < depth ? FEATURE(x + x_at[t * WARP + LANE], k) : 0;              \
+        part[n].at[t] = k < depth ? FEATURE(strip[t * WARP + LANE], k) : 0;                 \
     }
 #endif
 
@@ -125,7 +117,7 @@ BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER
             start = starts[(slice + 1) * all_rows + row];
         }
         Triple next = *cursor;
-        FOR(i, ROWS) for (bool more = i < count; more;) {
+        FOR(i, ROWS) for (bool more = i < own_rows; more;) {
             Triple triple = next;
             next = *++cursor;
             more = triple.lines >= 0;
@@ -135,65 +127,51 @@ BOUNDED_KERNEL(2) sliced_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER
         }
         BARRIER();
     }
-
     if (probe != 0) saw_wild = 1;
     BARRIER();
-    if (saw_wild) FOR(t, 4) {
-        unsigned spoilt = spoilt_rows(triples, starts, all_rows, depth, x + x_at[t * WARP + LANE],
-                                      taps, depth_stride, row, count, first_slice, stop_slice);
-        FOR(i, ROWS) if (spoilt >> i & 1) total[i].at[t] = NAN;
-    }
 
-    // Results leave through shared memory, so that stores are coalesced whichever way y lies.
+    // Results leave through shared memory, so that stores are coalesced whichever way y lies. The
+    // sums take turns as element 0, so that the loop is rolled and the epilogue is there once.
     LOCAL float* stage = (LOCAL float*)tile;
-    FOR(t, 4) {
-        FOR(i, ROWS) stage[LANE * STAGE_PITCH + own + i] = total[i].at[t];
+    bool along_rows = walk.steps[0] == 1;
+    ROLLED for (int first = 0; first < WIDTH; first += WARP) {
+        unsigned spoilt = 0;
+        if (saw_wild)
+            spoilt = spoilt_rows(triples, starts, all_rows, depth, x, taps, columns,
+                                 strip[first + LANE], row, own_rows, first_slice, stop_slice);
+        FOR(i, ROWS) {
+            if (i < own_rows)
+                stage[LANE * STAGE_PITCH + own + i] = spoilt >> i & 1 ? NAN : total[i].at[0];
+            FOR(t, 3) total[i].at[t] = total[i].at[t + 1];
+        }
         BARRIER();
-        UNROLL_4 for (int item = THREAD; item < WARP * HEIGHT; item += GROUP_SIZE) {
-            int i = y_row_stride == 1 ? item % HEIGHT : item / WARP;
-            int lane = y_row_stride == 1 ? item / HEIGHT : item % WARP, j = t * WARP + lane;
-            if (i >= height || left + j >= columns) continue;
-            float value = alpha * stage[lane * STAGE_PITCH + i];
-            if (beta != 0 && split == 0)
-                value += beta * c[(top + i) * c_row_stride + (left + j) * c_column_stride];
-            y[y_at[j] + (top + i) * y_row_stride] = value;
+        ROLLED for (int item = THREAD; item < WARP * height; item += GROUP_SIZE) {
+            int i = along_rows ? item % height : item / WARP;
+            int lane = along_rows ? item / height : item % WARP, position = left + first + lane;
+            if (position < count)
+                FINISH(stage[lane * STAGE_PITCH + i], split * count + position, top + i);
         }
         BARRIER();
     }
 }
 
-// Adds the parts in a fixed order, so that a result does not depend on timing.
-KERNEL add_splits(BUFFER(parts), BUFFER(y), int splits, int size) {
-    INPUT(float, parts);
-    OUTPUT(float, y);
-    if (GLOBAL_THREAD >= size) return;
-    float total = 0;
-    UNROLL_4 for (int split = 0; split < splits; split++) total += parts[split * size + GLOBAL_THREAD];
-    y[GLOBAL_THREAD] = total;
-}
-
 // The same product for a few columns. A group takes WARPS rows of one, and WARP threads share the
 // slices of each row.
-KERNEL sliced_vector_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER(c), BUFFER(y), int rows,
-                             int columns, Axes sizes, Axes x_strides, Axes y_strides,
-                             int depth_stride, int x_group_stride, int y_row_stride,
-                             int c_row_stride, int c_column_stride, float alpha, float beta) {
+KERNEL sliced_vector_product(WEIGHT_BUFFERS, int rows, COLUMN_PARAMETERS, FINISH_PARAMETERS) {
     WEIGHT_INPUTS;
-    INPUT(float, x);
-    INPUT(int, taps);
-    INPUT(float, c);
-    OUTPUT(float, y);
+    COLUMN_INPUTS;
     SHARED float totals[GROUP_SIZE];
     SHARED int saw_wild;
-    int down = DIVIDE_UP(rows, WARPS), column = GROUP % columns, slices = DIVIDE_UP(depth, SLICE);
-    int channel_group = GROUP / columns / down, own = GROUP / columns % down * WARPS + THREAD % WARPS;
+    int down = DIVIDE_UP(rows, WARPS), position = GROUP % count, slices = DIVIDE_UP(depth, SLICE);
+    int channel_group = GROUP / count / down, own = GROUP / count % down * WARPS + THREAD % WARPS;
     int row = channel_group * rows + own;
-    x += channel_group * x_group_stride + locate(column, sizes, x_strides);
+    x += channel_group * columns.group_stride;
+    Column column = column_at(position, columns);
     if (THREAD == 0) saw_wild = 0;
     BARRIER();
 
     float probe = 0, total = 0;
-    for (int k = THREAD; k < depth; k += GROUP_SIZE) probe += 0.0f * FEATURE(x, k);
+    for (int k = THREAD; k < depth; k += GROUP_SIZE) probe += 0.0f * FEATURE(column, k);
     for (int slice = THREAD / WARPS; own < rows && slice < slices; slice += WARP) {
         GLOBAL const int* run = starts + slice * all_rows + row;
         for (int index = run[0], stop = run[1]; index < stop; index++) {
@@ -201,7 +179,7 @@ KERNEL sliced_vector_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER(c),
             FOR(j, 3) {
                 int line = LINE_OF(triple, j);
                 if (line < SLICE)
-                    total += triple.weights[j] * FEATURE(x, slice * SLICE + FEATURE_IN(line));
+                    total += triple.weights[j] * FEATURE(column, slice * SLICE + FEATURE_IN(line));
             }
         }
     }
@@ -211,11 +189,10 @@ KERNEL sliced_vector_product(WEIGHT_BUFFERS, BUFFER(x), BUFFER(taps), BUFFER(c),
 
     if (THREAD >= WARPS || own >= rows) return;
     for (int other = 1; other < WARP; other++) total += totals[other * WARPS + THREAD];
-    if (saw_wild && spoilt_rows(triples, starts, all_rows, depth, x, taps, depth_stride, row, 1, 0, slices))
+    if (saw_wild
+        && spoilt_rows(triples, starts, all_rows, depth, x, taps, columns, column, row, 1, 0, slices))
         total = NAN;
-    total *= alpha;
-    if (beta != 0) total += beta * c[row * c_row_stride + column * c_column_stride];
-    y[locate(column, sizes, y_strides) + row * y_row_stride] = total;
+    FINISH(total, position, row);
 }
 
 // Writes the non-zeros into y, which holds zeros: a thread for each run.

@@ -22,26 +22,23 @@
 
 typedef struct ALIGNED(16) { int at[4]; } IndexQuad;
 
-// y = alpha S x + beta c for each matrix x of a batch. c is not read if beta is 0.
+#if !WINDOWS
+
+// S x, for `count` columns of x.
 //
-// x has `depth` lines of `quads` Quads. `lanes` neighbouring threads share a row of S, so its
-// entries are broadcast loads, and each takes one Quad of the line that an entry selects. Results
-// leave through shared memory, so that stores are coalesced whichever way y lies.
-KERNEL sparse_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), int rows, int columns,
-                      int depth, int quads, int lanes, int y_row_stride, int y_column_stride,
-                      int c_row_stride, int c_column_stride, ELEMENT alpha, ELEMENT beta) {
+// x has lines of `quads` Quads. `lanes` neighbouring threads share a row of S, so its entries are
+// broadcast loads, and each takes one Quad of the line that an entry selects. Results leave through
+// shared memory, so that stores are coalesced whichever way y lies.
+KERNEL sparse_product(MATRIX_BUFFERS, int rows, BUFFER(x), int count, int quads, int lanes,
+                      FINISH_PARAMETERS) {
     MATRIX_INPUTS;
     INPUT(Quad, x);
-    INPUT(ELEMENT, c);
-    OUTPUT(ELEMENT, y);
     SHARED ELEMENT tile[GROUP_SIZE * ROWS * 5];
     int height = GROUP_SIZE / lanes * ROWS, width = lanes * 4, pitch = width + 1;
     // Consecutive groups read the same columns of x, which so stay in the cache.
-    int down = DIVIDE_UP(rows, height), across = DIVIDE_UP(quads, lanes);
-    int top = GROUP % down * height, left = GROUP / down % across * width;
-    int batch = GROUP / down / across;
+    int down = DIVIDE_UP(rows, height), top = GROUP % down * height, left = GROUP / down * width;
     int tile_row = THREAD / lanes * ROWS, lane = THREAD % lanes, row = top + tile_row;
-    x += batch * depth * quads + min(left / 4 + lane, quads - 1);
+    x += min(left / 4 + lane, quads - 1);
 
     Quad total[ROWS];
     FOR(i, ROWS) FOR(k, 4) total[i].at[k] = 0;
@@ -71,67 +68,50 @@ KERNEL sparse_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), int rows,
     FOR(i, ROWS) FOR(k, 4) tile[(tile_row + i) * pitch + lane * 4 + k] = total[i].at[k];
     BARRIER();
 
-    y += batch * rows * columns;
+    bool along_rows = walk.steps[0] == 1;
     for (int item = THREAD; item < height * width; item += GROUP_SIZE) {
-        int i = y_column_stride == 1 ? item / width : item % height;
-        int j = y_column_stride == 1 ? item % width : item / height;
-        if (top + i >= rows || left + j >= columns) continue;
-        ELEMENT value = alpha * tile[i * pitch + j];
-        if (beta != 0) value += beta * c[(top + i) * c_row_stride + (left + j) * c_column_stride];
-        y[(top + i) * y_row_stride + (left + j) * y_column_stride] = value;
+        int i = along_rows ? item % height : item / width;
+        int j = along_rows ? item / height : item % width;
+        if (top + i < rows && left + j < count) FINISH(tile[i * pitch + j], left + j, top + i);
     }
 }
 
 // The same for a few columns, and x as it lies: a warp takes one result, with its lanes across
 // the entries of the row.
-KERNEL sparse_vector_product(MATRIX_BUFFERS, BUFFER(x), BUFFER(c), BUFFER(y), int rows, int columns,
-                             int depth, int x_depth_stride, int x_column_stride, int y_row_stride,
-                             int y_column_stride, int c_row_stride, int c_column_stride,
-                             ELEMENT alpha, ELEMENT beta) {
+KERNEL sparse_vector_product(MATRIX_BUFFERS, int rows, COLUMN_PARAMETERS, FINISH_PARAMETERS) {
     MATRIX_INPUTS;
-    INPUT(ELEMENT, x);
-    INPUT(ELEMENT, c);
-    OUTPUT(ELEMENT, y);
+    COLUMN_INPUTS;
     WARP_SCRATCH(scratch);
-    int down = DIVIDE_UP(rows, WARPS), column = GROUP % columns, batch = GROUP / columns / down;
-    int row = GROUP / columns % down * WARPS + THREAD / WARP;
-    x += batch * depth * columns + column * x_column_stride;
+    int position = GROUP % count, row = GROUP / count * WARPS + THREAD / WARP;
+    Column column = column_at(position, columns);
 
     ELEMENT total = 0;
     FOR_LANES_OF(row, entry) {
         int block = entry / BLOCK_COLUMNS, j = entry % BLOCK_COLUMNS;
         ELEMENT weight = VALUE(block, row, j);
-        if (!PADDED || weight != 0) total += weight * x[COLUMN(block, j) * x_depth_stride];
+        if (!PADDED || weight != 0) total += weight * FEATURE(column, COLUMN(block, j));
     }
     WARP_REDUCE(total, SUM, scratch);
-    if (LANE == 0 && row < rows) {
-        total *= alpha;
-        if (beta != 0) total += beta * c[row * c_row_stride + column * c_column_stride];
-        y[batch * rows * columns + row * y_row_stride + column * y_column_stride] = total;
-    }
+    if (LANE == 0 && row < rows) FINISH(total, position, row);
 }
 
-// Inf or NaN times a pruned weight is NaN. Mends y = S x, where S is a weight in plain CSR: a group
-// counts such values in one column of x, and a row that met fewer of them skipped one.
-KERNEL spoil_pruned(MATRIX_BUFFERS, BUFFER(x), BUFFER(y), int rows, int columns, int depth,
-                    int x_depth_stride, int x_column_stride, int y_row_stride, int y_column_stride) {
+// Inf or NaN times a pruned weight is NaN. Mends the bare sums of S x, where S is a weight in plain
+// CSR: a group counts such values in one column of x, and a row that met fewer of them skipped one.
+KERNEL spoil_pruned(MATRIX_BUFFERS, int rows, int depth, COLUMN_PARAMETERS, FINISH_PARAMETERS) {
     MATRIX_INPUTS;
-    INPUT(float, x);
-    OUTPUT(float, y);
+    COLUMN_INPUTS;
     SHARED int wild;
-    int batch = GROUP / columns, column = GROUP % columns;
-    x += batch * depth * columns + column * x_column_stride;
-    y += batch * rows * columns + column * y_column_stride;
+    Column column = column_at(GROUP, columns);
     if (THREAD == 0) wild = 0;
     BARRIER();
     for (int k = THREAD; k < depth; k += GROUP_SIZE)
-        if (!isfinite(x[k * x_depth_stride])) ATOMIC_ADD(&wild, 1);
+        if (!isfinite((float)FEATURE(column, k))) ATOMIC_ADD(&wild, 1);
     BARRIER();
     for (int row = THREAD; wild && row < rows; row += GROUP_SIZE) {
         int met = 0;
         for (int entry = indptr[row]; entry < indptr[row + 1]; entry++)
-            met += !isfinite(x[indices[entry] * x_depth_stride]);
-        if (met < wild) y[row * y_row_stride] = NAN;
+            met += !isfinite((float)FEATURE(column, indices[entry]));
+        if (met < wild) AS(float, y)[place_of(GROUP, row, walk).at[0]] = NAN;
     }
 }
 
@@ -147,38 +127,33 @@ KERNEL sparse_add(MATRIX_BUFFERS, BUFFER(y), int rows, int columns) {
     }
 }
 
-// A row of S is an output channel, and a column is a tap, which lies at taps[column] in a window.
-// A warp takes one channel at 4 * WARP positions, so that each of its loads is coalesced.
-KERNEL sparse_convolution(MATRIX_BUFFERS, int rows, BUFFER(x), BUFFER(taps), BUFFER(bias),
-                          BUFFER(y), int rows_per_group, int positions, Axes sizes, Axes x_strides,
-                          Axes y_strides, int x_group_stride, int y_channel_stride, int has_bias) {
+#else
+
+// A row of S is an output channel, and a column is a tap. A warp takes one channel at 4 * WARP
+// positions, so that each of its loads is coalesced.
+KERNEL sparse_convolution(MATRIX_BUFFERS, int rows, int rows_per_group, COLUMN_PARAMETERS,
+                          FINISH_PARAMETERS) {
     MATRIX_INPUTS;
-    INPUT(ELEMENT, x);
-    INPUT(int, taps);
-    INPUT(ELEMENT, bias);
-    OUTPUT(ELEMENT, y);
+    COLUMN_INPUTS;
     int down = DIVIDE_UP(rows, WARPS);
     int row = GROUP % down * WARPS + THREAD / WARP, position = GROUP / down * 4 * WARP + LANE;
     if (row >= rows) return;
-    x += row / rows_per_group * x_group_stride;
+    x += row / rows_per_group * columns.group_stride;
 
-    int windows[4];
+    Column windows[4];
     ELEMENT total[4];
     FOR(k, 4) {
-        windows[k] = locate(min(position + k * WARP, positions - 1), sizes, x_strides);
-        total[k] = has_bias ? bias[row] : 0;
+        windows[k] = column_at(min(position + k * WARP, count - 1), columns);
+        total[k] = 0;
     }
     int stop = STOP_BLOCK(row);
-    UNROLL_4 for (int block = FIRST_BLOCK(row); block < stop; block++) {
+    for (int block = FIRST_BLOCK(row); block < stop; block++) {
         for (int j = 0; j < BLOCK_COLUMNS; j++) {
             ELEMENT weight = VALUE(block, row, j);
-            int tap = taps[COLUMN(block, j)];
-            FOR(k, 4) total[k] += weight * x[windows[k] + tap];
+            FOR(k, 4) total[k] += weight * FEATURE(windows[k], COLUMN(block, j));
         }
     }
-    y += row * y_channel_stride;
-    FOR(k, 4) {
-        if (position + k * WARP < positions)
-            y[locate(position + k * WARP, sizes, y_strides)] = total[k];
-    }
+    FOR(k, 4) if (position + k * WARP < count) FINISH(total[k], position + k * WARP, row);
 }
+
+#endif

@@ -1,0 +1,1 @@
+from tests.support.devices import device, traffic  # noqa: F401
