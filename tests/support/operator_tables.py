@@ -22,13 +22,6 @@ FUSED = (
     *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
     *("InstanceNormalization", "Pad"),
 )
-# On devices, but not on the page yet.
-_UNLISTED = {
-    *("And", "AveragePool", "Cast", "Concat", "Equal", "Expand", "Gather", "GlobalMaxPool"),
-    *("Greater", "GreaterOrEqual", "InstanceNormalization", "IsNaN", "Less", "LessOrEqual"),
-    *("MaxPool", "Not", "Or", "RMSNormalization", "ReduceL2", "ReduceMax", "ReduceMin"),
-    *("Slice", "Split", "Where"),
-}
 
 
 def _families():
@@ -40,9 +33,7 @@ def _families():
         "Generated": {("", op_type) for op_type in (*translation.OPERATORS, *views, *FUSED)}
         | composites._SPELLINGS.keys()
         | {("com.microsoft", "GatherBlockQuantized")},
-        "Device": {
-            ("", op_type) for op_type in {*operations.OPERATORS, *SHAPE_READERS} - _UNLISTED
-        },
+        "Device": {("", op_type) for op_type in (*operations.OPERATORS, *SHAPE_READERS)},
         "NumPy": plain,
         "Reference": {
             (domain, op_type)
