@@ -37,7 +37,6 @@ from ortlite.sparse.host import densify
 _DOT_ROWS = 4
 _WIDENED = 8  # at once
 _WIDENED_SPARE_ROWS = 20  # two register tiles, and a vector even if a row is one weight
-_PREFETCH_BYTES = 4096
 
 
 class Dense(Packing):
@@ -159,7 +158,11 @@ def _widened(code: Code, task: TileTask, weights: Pointer[Float], block: Int) ->
 
 @generated
 def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None:
-    """A dot product for each row, which is so many `vectors` long."""
+    """A dot product for each row, which is so many `vectors` long.
+
+    The rows are read as a few streams, far apart. The processor then has more loads in flight than
+    any prefetching of one stream gives it.
+    """
     task, lanes = TileTask(code), code.lanes
     weights, block = _rows_of(code, task, dtype)
     *whole, last = range(0, vectors * lanes, lanes)
@@ -167,16 +170,13 @@ def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None
     features = {
         at: (task.slice + at).load(lanes, code.first_lanes(task.features - at)) for at in masks
     }
-    row = code.variable(weights)
-    with code.loop(0, task.rows, _DOT_ROWS) as first:
-        totals = []
-        for _ in range(_DOT_ROWS):
-            for line in range(0, vectors * lanes * dtype.itemsize, CACHE_LINE):
-                (row.get() + (_PREFETCH_BYTES + line) // dtype.itemsize).prefetch(level=2)
-            terms = [
-                (row.get() + at).load(lanes, mask) * features[at] for at, mask in masks.items()
-            ]
+    part = (task.rows + (_DOT_ROWS - 1)) // _DOT_ROWS
+    with code.loop(0, part) as first:
+        rows, totals = [first + part * n for n in range(_DOT_ROWS)], []
+        for row in rows:
+            start = (weights + row * block).in_register()
+            terms = [(start + at).load(lanes, mask) * features[at] for at, mask in masks.items()]
             totals.append(functools.reduce(operator.add, terms))
-            row.set((row.get() + block).in_register())
-        sums = task.sums + first
-        sums.store(sums.load(_DOT_ROWS) + lane_totals(totals))
+        sums = lane_totals(totals)
+        for n, row in enumerate(rows):
+            task.sums[row] += sums.lane(n)
