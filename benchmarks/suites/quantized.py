@@ -1,16 +1,101 @@
-"""A quantised model. ONNX Runtime multiplies in int8, and ortlite in float32."""
+"""Int8 models beside ONNX Runtime and OpenVINO, all on the same file."""
 
-from benchmarks.cache import download
-from benchmarks.figures import Figure, beside_ort
+import importlib.util
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import quantized
+from benchmarks.convolutional import image_feeds
+from benchmarks.figures import Figure, memory_of
+from benchmarks.first_runs import new_session
 from benchmarks.models import token_feeds
+from ortlite.codegen.quads import Dot
+from ortlite.tools.bench.agreement import relative_error
+from ortlite.tools.bench.comparison import compare
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess, Feeds
+from ortlite.tools.inspection import report_weights
 
-# One code that rounds the other way changes every later layer; this is a cosine of 0.99.
-TOLERANCE = 0.14
+OPENVINO = Engine("OpenVINO", "benchmarks.openvino_session")
 
 
-def quantized_minilm() -> Figure:
-    model = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    return beside_ort(model, token_feeds(1, 128), at_least=0.4, tolerance=TOLERANCE)
+class Work(NamedTuple):
+    """One code that rounds the other way changes every later layer, so tolerances are wide."""
+
+    model: Callable[[], Path]
+    feeds: Callable[[int], Feeds]  # from the batch's size
+    tolerance: float
+    at_least: float | None = None  # for one sequence or image, on one thread
 
 
-CASES = {"minilm-int8-1x128": quantized_minilm}
+def speed(work: Work, batch: int = 1, threads: int = 1) -> Figure:
+    model, feeds = work.model(), work.feeds(batch)
+    others = [OPENVINO] if importlib.util.find_spec("openvino") else []
+    engines = [ORTLITE, *others, ONNX_RUNTIME]
+    ours, *peers = compare(model, [feeds], threads=threads, engines=engines, seconds=5.0)
+    times = " and ".join(f"{peer.engine}'s {peer.seconds * 1e3:.4g} ms" for peer in peers[::-1])
+    note = f"{ours.seconds * 1e3:.4g} ms with {Dot.current().value} against {times}"
+    if others and peers[0].speedup > 1:
+        note += f"; {ours.speedup / peers[0].speedup:.2f} × OpenVINO, the faster peer"
+    target = work.at_least if batch == threads == 1 else None
+    error = _error(model, feeds)
+    return Figure(ours.speedup, "× ORT", target, note=note, error=error, tolerance=work.tolerance)
+
+
+def _error(model: Path, feeds: Feeds) -> float:
+    """Against ONNX Runtime in its slower mode, in which sums do not saturate on AVX2."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    expected = onnxruntime.InferenceSession(model, options).run(None, feeds)
+    return relative_error(new_session(ORTLITE, model).run(None, feeds)[0], expected[0])
+
+
+def resident_memory() -> Figure:
+    def megabytes(engine: Engine) -> float:
+        with EngineProcess(engine, quantized.bert(0.9), [token_feeds(1, 128)], 1) as process:
+            return memory_of(process).resident / 1e6
+
+    ours, theirs = megabytes(ORTLITE), megabytes(ONNX_RUNTIME)
+    note = f"{ours:.0f} MB against {theirs:.0f} MB"
+    return Figure(ours / theirs, "× ORT", at_most=0.7, note=note)
+
+
+def packed_size() -> Figure:
+    model = quantized.bert(0.9)
+    rows = [row for row in new_session(ORTLITE, model).explain() if row.kind == "sparse"]
+    entries = sum(weight.nonzeros for weight in report_weights(model, rows) if weight.steps)
+    packed = sum(row.weight_bytes for row in rows)
+    note = f"{packed / 1e6:.1f} MB for {entries:,} non-zeros in {len(rows)} steps"
+    return Figure(packed / entries if rows else math.inf, "bytes", at_most=2.5, note=note)
+
+
+_TOKENS, _IMAGES = partial(token_feeds, length=128), partial(image_feeds, size=224)
+_SENTENCES = partial(token_feeds, length=32)
+
+WORK = {
+    "bert-90%": Work(partial(quantized.bert, 0.9), _TOKENS, 0.4, 2.6),
+    "bert-80%": Work(partial(quantized.bert, 0.8), _TOKENS, 0.4, 1.7),
+    "bert-unpruned": Work(partial(quantized.bert, 0.0), _TOKENS, 0.4, 1.0),
+    "minilm-90%": Work(partial(quantized.minilm, 0.9), _TOKENS, 0.14, 2.3),
+    "minilm-published": Work(quantized.published_minilm, _TOKENS, 0.14, 1.0),
+    "resnet-90%": Work(partial(quantized.resnet, 0.9), _IMAGES, 0.03, 1.8),
+    "resnet-unpruned": Work(partial(quantized.resnet, 0.0), _IMAGES, 0.03, 0.85),
+}
+BATCHES = {
+    "bert-90%-32x32": WORK["bert-90%"]._replace(feeds=_SENTENCES),
+    "minilm-90%-32x128": WORK["minilm-90%"],
+    "minilm-published-32x128": WORK["minilm-published"],
+    "resnet-90%-32x224": WORK["resnet-90%"],
+}
+
+CASES = {
+    **{f"1thread-{name}": partial(speed, work) for name, work in WORK.items()},
+    **{f"2threads-{name}": partial(speed, work, threads=2) for name, work in WORK.items()},
+    **{f"batch-{name}": partial(speed, work, batch=32) for name, work in BATCHES.items()},
+    "memory-bert-90%-resident": resident_memory,
+    "memory-bert-90%-bytes-per-non-zero": packed_size,
+}
