@@ -18,7 +18,7 @@ class Plans:
 
     def bind(self, values: Mapping[str, Any], mode: Mode) -> BoundRegion:
         binder = self._binder
-        parts = [layout_of(values[name]) for name in binder.by_layout]
+        parts: list[Any] = [layout_of(values[name]) for name in binder.by_layout]
         parts += [values[name].shape for name in binder.by_shape]
         parts += [values[name].ravel().tolist() for name in binder.by_items]
         given = [values[name].copy() for name in binder.by_value]
