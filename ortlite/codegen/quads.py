@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from ortlite.codegen.builder import Code
+from ortlite.codegen.memory import Pointer
 from ortlite.codegen.target import current_target
 from ortlite.codegen.values import I32, Int, Mask, intrinsic, splat
 
@@ -16,7 +18,7 @@ QUAD = 4
 PAIR_LIMIT = 128  # 255 times this fits in 16 bits
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
 _ONES, _TOP_BITS = 0x00010001, 0x80808080 - 2**32  # of each pair, and of each byte
-_SEGMENT = 16  # bytes; the quick shuffles stay within one
+SEGMENT = 16  # bytes; the quick shuffles stay within one
 
 
 class Dot(enum.Enum):
@@ -152,11 +154,28 @@ def looks_up_bytes() -> bool:
     return current_target().has("avx512vbmi") and Dot.current() is Dot.VNNI
 
 
-def look_up_bytes(table: Int, picks: Int) -> Int:
-    """The bytes of `table` that those of `picks` number. Only if `looks_up_bytes`."""
-    operands = [_as(table, _I8), _as(picks, _I8)]
-    name = "x86.avx512.permvar.qi.512"
-    return _like(picks, intrinsic(picks.builder, name, operands[0].type, operands))
+def look_up_bytes(code: Code, table: Pointer[Int], picks: Int) -> Int:
+    """The bytes of the vector at `table` that `picks` number. Slow unless `looks_up_bytes`."""
+    if looks_up_bytes():
+        operands = [_as(table.load(picks.lanes), _I8), _as(picks, _I8)]
+        name = "x86.avx512.permvar.qi.512"
+        return _like(picks, intrinsic(picks.builder, name, operands[0].type, operands))
+    found = code.local(picks.lanes // 2).as_integers(np.int32)
+    found.store(picks)
+    each = found.as_integers(np.uint8)
+    with code.loop(0, QUAD * picks.lanes) as place:
+        each[place] = table.as_integers(np.uint8)[each[place]]
+    return found.load(picks.lanes)
+
+
+def looks_up_in_segments() -> bool:
+    return current_target().lanes == 8 and current_target().has("avx2")
+
+
+def look_up_in_segment(table: Pointer[Int], picks: Int) -> Int:
+    """The same for the SEGMENT bytes at `table`. Only if `looks_up_in_segments`."""
+    operands = [_as(Int.joined([table.load(SEGMENT // QUAD)] * 2), _I8), _as(picks, _I8)]
+    return _like(picks, intrinsic(picks.builder, "x86.avx2.pshuf.b", operands[0].type, operands))
 
 
 def zipped_bytes(rows: Sequence[Int]) -> Int:
@@ -187,7 +206,7 @@ def _widened(quads: Int) -> tuple[Any, Any]:
 def _zipped(a: Int, b: Int, element: ir.IntType) -> list[Int]:
     """Elements of each in turn: from the lower half of every segment, and from the upper."""
     first, second = (a.like(_as(each, element)) for each in (a, b))
-    count, length = first.lanes, 8 * _SEGMENT // element.width
+    count, length = first.lanes, 8 * SEGMENT // element.width
     lower = [n - n % length + n % length // 2 + n % 2 * count for n in range(count)]
     return [
         _like(a, first.shuffle(second, [pick + half for pick in lower]).raw)

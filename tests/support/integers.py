@@ -23,7 +23,8 @@ FORMS = {
     "avx-vnni": (AVX2, Dot.VNNI),
     "avx2": (_without(AVX2, "avxvnni"), Dot.PAIRS),
     "neon-dot": (NEON, Dot.NEON),
-    "portable": (_without(NEON, "dotprod"), Dot.PORTABLE),
+    "portable-16": (_without(AVX512, *AVX512.features), Dot.PORTABLE),
+    "portable-4": (_without(NEON, "dotprod"), Dot.PORTABLE),
 }
 
 

@@ -1,6 +1,7 @@
 """The integer tiles, in every form and format, against int64 NumPy."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.products import packing
 from ortlite.kernels.cpu.products.format import Traits
 from ortlite.kernels.cpu.products.formats.dense_quads import DenseQuads
+from ortlite.kernels.cpu.products.formats.narrow_windows import NarrowWindows
 from ortlite.kernels.cpu.products.formats.sparse_quads import SparseQuads
 from ortlite.kernels.cpu.products.formats.windowed_quads import WindowedQuads
 from ortlite.kernels.cpu.products.integer_matmul import IntegerMatMul, IntegerWeight, Types
@@ -38,12 +40,15 @@ MATRICES = [
     (3100, 6, 0.6),
 ]
 TOKENS = [1, 2, 15, 17, 33, 49, 65]
+FORMATS = [DenseQuads, SparseQuads, NarrowWindows, WindowedQuads]
 I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
 
 
 @contextlib.contextmanager
 def only(format_, dtype=I8):
-    if not format_.takes(Traits(1, 1, dtype, 1.0, Zeros.PRUNED), one_token=False):
+    """Wide windows are never chosen with the portable shuffle, but their tiles run with it."""
+    stands_in = format_ is WindowedQuads and dtype == I8 and target.current_target().lanes == 16
+    if not stands_in and not format_.takes(Traits(1, 1, dtype, 1.0, Zeros.PRUNED), one_token=False):
         pytest.skip(f"{format_.__name__} does not take this")
     with mock.patch.object(packing, "cheapest_formats", return_value=(format_, format_)):
         yield
@@ -57,7 +62,7 @@ def product(weight, x, zero_point, biases=None):
 
 
 @pytest.mark.usefixtures("form")
-@pytest.mark.parametrize("format_", [DenseQuads, SparseQuads, WindowedQuads])
+@pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize("shifted", [False, True], ids=["symmetric", "zero-points"])
 def test_sums_are_exact(format_, shifted):
     """With zero points, weights reach ±255 and take several bytes."""
@@ -76,23 +81,25 @@ def test_sums_are_exact(format_, shifted):
 
 
 @pytest.mark.usefixtures("form")
-@pytest.mark.parametrize("format_", [DenseQuads, SparseQuads, WindowedQuads])
+@pytest.mark.parametrize("format_", FORMATS)
 def test_the_largest_operands_do_not_saturate(format_):
     matrix = np.int8([[127] * 70, [-128] * 70, [127, -128] * 35, [65, 64] * 35, [-64, -65] * 35])
     with only(format_):
         weight = IntegerWeight(matrix, np.int8(0), transposed=False, sparse=True)
-    for count in (1, 3):
-        x = np.full((count, 70), 255, np.uint8)
+    for count, extreme in itertools.product((1, 3), (0, 255)):
+        x = np.full((count, 70), extreme, np.uint8)
         expected = x.astype(np.int64) @ matrix.T
         np.testing.assert_array_equal(product(weight, x, np.uint8(0)), expected)
 
 
-def test_every_count_of_tokens_in_a_pass():
+@pytest.mark.usefixtures("form")
+@pytest.mark.parametrize("format_", [SparseQuads, NarrowWindows, WindowedQuads])
+def test_every_count_of_tokens_in_a_panel(format_):
     rng = np.random.default_rng(1)
     matrix = codes(rng, (40, 130), I8, 0, 0.8)
-    with only(WindowedQuads):
+    with only(format_):
         weight = IntegerWeight(matrix, np.int8(0), transposed=False, sparse=True)
-    for count in range(1, 34):
+    for count in range(1, 65):
         x = codes(rng, (count, 130), I8)
         np.testing.assert_array_equal(product(weight, x, np.int8(0)), x.astype(np.int64) @ matrix.T)
 
@@ -135,7 +142,7 @@ def test_the_tiles_compile_for_other_processors(name, triple, features, instruct
     present = dict.fromkeys(features.split(), True)
     has = mock.patch.object(target, "host_features", return_value=present)
     with target.use_target(tiling), has, mock.patch.object(jit, "_kernel", assembly):
-        for format_ in (DenseQuads, SparseQuads, WindowedQuads):
+        for format_ in FORMATS:
             if format_.takes(traits, one_token=False):
                 packed = object.__new__(format_)
                 packed.block = 100

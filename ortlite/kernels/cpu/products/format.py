@@ -48,12 +48,10 @@ class Packing(ABC):
         block: The inputs in a slice: at most BLOCK, or LONG_BLOCK with only a one-token tile.
             For integers, at most BYTE_BLOCK.
         chunk: A task starts at a multiple of this many rows.
-        few_tokens: If it is the format for one token, `tile` is the quickest up to this many.
     """
 
     name: ClassVar[str]  # for explain()
     kind: ClassVar[Literal["sparse", "dense"]]
-    few_tokens: ClassVar[int] = 1
 
     def __init__(self, matrix: Constant, transposed: bool, traits: Traits) -> None:
         """Pack a matrix that is rows by depth, or depth by rows if `transposed`."""
@@ -87,6 +85,11 @@ class Packing(ABC):
     @abstractmethod
     def unpack(self) -> Constant:
         """The matrix again, rows by depth, in its own element type."""
+
+    @classmethod
+    def few_tokens(cls, traits: Traits) -> int:
+        """If it is the format for one token, `tile` is the quickest up to this many."""
+        return 1
 
     @classmethod
     def feature_type(cls) -> np.dtype[Any]:

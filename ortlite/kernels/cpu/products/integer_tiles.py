@@ -91,5 +91,8 @@ def quads_of(code: Code, rows: Sequence[Pointer[Int]], vectors: int) -> list[Int
 def scattered(shape: Shape, dtype: np.dtype[Any], positions: Array, values: Array) -> Array:
     """The matrix with the sums of these bytes at these flat positions. Zeros may lie outside."""
     matrix, used = np.zeros(shape, dtype), values != 0
-    np.add.at(matrix.reshape(-1), positions[used], values[used].astype(dtype))
+    if dtype == np.int8:  # Each weight is one byte, and this is quicker.
+        matrix.reshape(-1)[positions[used]] = values[used]
+    else:
+        np.add.at(matrix.reshape(-1), positions[used], values[used].astype(dtype))
     return matrix

@@ -57,7 +57,7 @@ class PackedWeight:
         return packing
 
     def packing_for(self, tokens: int) -> Packing:
-        return self.packing(one_token=tokens <= self._formats[True].few_tokens)
+        return self.packing(one_token=tokens <= self._formats[True].few_tokens(self._traits))
 
     @property
     def has_one_format(self) -> bool:
@@ -86,7 +86,8 @@ class PackedWeight:
             reason += f"; the sparse kernel is quicker from {1 - density:.0%}"
         if not self.has_one_format:
             second = self._formats[True]
-            rows = "a single row" if second.few_tokens == 1 else f"up to {second.few_tokens} rows"
+            most = second.few_tokens(self._traits)
+            rows = "a single row" if most == 1 else f"up to {most} rows"
             reason += f"; for {rows}, it is packed again as {second.name}"
         return reason
 
