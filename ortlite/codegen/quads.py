@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def dot(total: Int, features: Int, weights: Int) -> Int:
         case Dot.NEON:
             name = "aarch64.neon.sdot.v4i32.v16i8"
         case Dot.PAIRS:
-            return total + _by_pairs(features, weights, total.filled(_ONES))
+            return total + _by_pairs([features], [weights], total.filled(_ONES))
         case Dot.PORTABLE:
             even, odd = (
                 total.like(builder.bitcast(builder.mul(a, b), kind))
@@ -71,6 +72,18 @@ def dot(total: Int, features: Int, weights: Int) -> Int:
             )
             return total + ((even << 16) >> 16) + (even >> 16) + ((odd << 16) >> 16) + (odd >> 16)
     return total.like(intrinsic(builder, name, kind, [total.raw, *operands]))
+
+
+def joint_dot(total: Int, features: Sequence[Int], weights: Sequence[Int]) -> Int:
+    """Several of `dot`, in fewer instructions if pairs are limited.
+
+    The limit is then on the weights of one sign in all their first pairs, and in all their second.
+    """
+    if Dot.current().limits_pairs:
+        return total + _by_pairs(features, weights, total.filled(_ONES))
+    for operands in zip(features, weights, strict=True):
+        total = dot(total, *operands)
+    return total
 
 
 def sorted_parts(weights: Int) -> list[Int]:
@@ -89,20 +102,24 @@ def sorted_parts(weights: Int) -> list[Int]:
 def sorted_dot(total: Int, features: Int, parts: Sequence[Int]) -> Int:
     """As `dot`, for weights of any size, and features of `Dot.sorted_feature_type`."""
     if Dot.current().limits_pairs:
-        return total + _by_pairs(parts[0], features, parts[1])
+        return total + _by_pairs(parts[:1], [features], parts[1])
     return dot(total, features, parts[0])
 
 
-def _by_pairs(unsigned: Int, signed: Int, factors: Int) -> Int:
-    """Each pair's sum saturates at 16 bits, and is then multiplied by its 16-bit factor."""
-    builder, lanes = unsigned.builder, unsigned.lanes
+def _by_pairs(unsigned: Sequence[Int], signed: Sequence[Int], factors: Int) -> Int:
+    """Pairs' sums are added up in 16 bits, which must hold them, and meet their 16-bit factors."""
+    builder, lanes = factors.builder, factors.lanes
     first, second = (
         ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
         if lanes == 8
         else ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
     )
     words = _as(factors, _I16)
-    pairs = intrinsic(builder, first, words.type, [_as(unsigned, _I8), _as(signed, _I8)])
+    products = (
+        intrinsic(builder, first, words.type, [_as(a, _I8), _as(b, _I8)])
+        for a, b in zip(unsigned, signed, strict=True)
+    )
+    pairs = functools.reduce(builder.add, products)
     return factors.like(intrinsic(builder, second, factors.raw.type, [pairs, words]))
 
 

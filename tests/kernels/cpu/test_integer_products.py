@@ -92,6 +92,22 @@ def test_the_largest_operands_do_not_saturate(format_):
         np.testing.assert_array_equal(product(weight, x, np.uint8(0)), expected)
 
 
+def test_small_dense_weights_are_summed_in_16_bits_but_for_those_that_would_overflow():
+    rng = np.random.default_rng(5)
+    matrix = rng.integers(-20, 21, (41, 410)).astype(np.int8)
+    matrix[3, :40], matrix[4, 390:], matrix[5, :16], matrix[6, :16] = 127, -128, 32, 33
+    matrix[7, :16], matrix[8, :16], matrix[9, :16] = -32, -33, [100, -100] * 8
+    with only(DenseQuads):
+        weight = IntegerWeight(matrix, np.int8(0), transposed=False, sparse=True)
+    assert weight.packed.packing().numbers["joint"] == 1 + Dot.current().limits_pairs
+    np.testing.assert_array_equal(weight.codes(), matrix)
+    for count in (1, 7, 65):
+        x = codes(rng, (count, 410), U8)
+        x[0] = 255
+        expected = x.astype(np.int64) @ matrix.T
+        np.testing.assert_array_equal(product(weight, x, np.uint8(0)), expected)
+
+
 @pytest.mark.usefixtures("form")
 @pytest.mark.parametrize("format_", [SparseQuads, NarrowWindows, WindowedQuads])
 def test_every_count_of_tokens_in_a_panel(format_):
@@ -145,7 +161,7 @@ def test_the_tiles_compile_for_other_processors(name, triple, features, instruct
         for format_ in FORMATS:
             if format_.takes(traits, one_token=False):
                 packed = object.__new__(format_)
-                packed.block = 100
+                packed.block, packed.numbers = 100, {"joint": 1}
                 assert instruction in packed.tile()
                 assert instruction in packed.one_token_tile()
 

@@ -251,11 +251,17 @@ class _Loops:
 
     def _load_vectors(self, start: Pointer[Float], here: _Position) -> Float:
         lanes, vectors = self.code.lanes, self._vectors(here)
+        if start.dtype.itemsize == 1:  # A mask would be slow, and such buffers have room to spare.
+            vectors = [(at, None) for at, _ in vectors]
         return Float.joined([(start + at).load_floats(lanes, mask) for at, mask in vectors])
 
     def _store(self, value: Float, here: _Position) -> None:
         start, lanes = self._at(here), self.code.lanes
-        for at, mask in self._vectors(here):
+        vectors = self._vectors(here)
+        is_whole = value.lanes == here.vectors * lanes and (self.form.padded or here.mask is None)
+        if start.dtype.itemsize == 1 and is_whole:  # Narrowed together, they need fewer shuffles.
+            vectors, lanes = [(0, None)], value.lanes
+        for at, mask in vectors:
             # Stores miss the cache one at a time; prefetches overlap.
             if not self.level[self.root] and at * start.dtype.itemsize % CACHE_LINE == 0:
                 (start + self.lead + at).prefetch()

@@ -14,7 +14,7 @@ import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import QUAD, dealt, dot, interleaved, sorted_dot
+from ortlite.codegen.quads import QUAD, dealt, interleaved, joint_dot, sorted_dot
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array, Shape
 from ortlite.kernels.cpu.products.tiles import TileTask
@@ -56,14 +56,14 @@ class IntegerRegisters:
                 for total in totals:
                     total.set(code.integer_vector(origins[row]))
 
-    def add(self, row: int, weights: Int, features: Sequence[Int]) -> None:
-        """`weights` is one quad."""
-        repeated = self._code.integer_vector(weights)
-        for total, vector in zip(self._totals[row], features, strict=True):
-            total.set(dot(total.get(), vector, repeated))
+    def add(self, row: int, weights: Sequence[Int], features: Sequence[Sequence[Int]]) -> None:
+        """`weights` are the quads of a `joint_dot`, and each has its vectors of `features`."""
+        repeated = [self._code.integer_vector(quad) for quad in weights]
+        for total, *vectors in zip(self._totals[row], *features, strict=True):
+            total.set(joint_dot(total.get(), vectors, repeated))
 
     def add_sorted(self, row: int, parts: Sequence[Int], features: Sequence[Int]) -> None:
-        """The same for the `sorted_parts` of one quad."""
+        """`parts` are the `sorted_parts` of one quad."""
         repeated = [self._code.integer_vector(part) for part in parts]
         for total, vector in zip(self._totals[row], features, strict=True):
             total.set(sorted_dot(total.get(), vector, repeated))

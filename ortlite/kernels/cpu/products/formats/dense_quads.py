@@ -1,7 +1,7 @@
 """Every 8-bit weight, as [block][row][input within the block].
 
 What `dot` cannot take of a quad, because a weight does not fit a byte or a pair would saturate, is
-its excess: further quads in a list, by block and row. Trained weights have little or none.
+its excess: further quads in a list, by block and row. Trained weights have little.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ from ortlite.sparse.host import densify
 
 _CHUNK = 24  # a multiple of every tile's rows
 _DOT_ROWS = 4
+_UNROLLED = 4  # quads; a block has a multiple, and is padded with zeros
+_SAMPLE, _MOST_CLASHES = 4096, 0.08  # More would take the time saved, and much memory.
 _SPARE_BYTES = 16 * CACHED_BLOCK  # Tiles read whole vectors, and whole sets of rows.
 _PREFETCH_BYTES = 4096
 
@@ -53,7 +55,7 @@ class DenseQuads(Packing):
 
     @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:
-        return even_piece(traits.depth, CACHED_BLOCK, QUAD), traits.chunk or _CHUNK
+        return even_piece(traits.depth, CACHED_BLOCK, _UNROLLED * QUAD), traits.chunk or _CHUNK
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
@@ -66,13 +68,16 @@ class DenseQuads(Packing):
             block[:, : depth - first] = array[:, first : first + self.block]
         places, weights = _take_excess(blocks.reshape(-1, QUAD))
         self._blocks()[...] = blocks
+        joint = 2 if _gains_by_joining(values := self._blocks().reshape(-1, 2 * QUAD)) else 1
+        if joint == 2:
+            places, weights = _take_clashes(values, places, weights)
 
         chunk_count, quads = divide_up(rows, self.chunk), self.block // QUAD
         firsts = np.add.outer(np.arange(self.block_count) * rows, np.arange(0, rows, self.chunk))
         starts = np.append(np.searchsorted(places, firsts.ravel() * quads), len(places))
         entries = np.column_stack([*np.divmod(places % (rows * quads), quads), weights])
         self.arrays |= {"excess_starts": starts, "excess": entries.astype(np.int32)}
-        self.numbers = {"all_rows": rows, "block": self.block}
+        self.numbers = {"all_rows": rows, "block": self.block, "joint": joint}
         self.numbers |= {"chunk": self.chunk, "chunk_count": chunk_count}
 
     def unpack(self) -> Array:
@@ -88,7 +93,7 @@ class DenseQuads(Packing):
         return self.arrays["values"][:-_SPARE_BYTES].reshape(self.block_count, -1, self.block)
 
     def tile(self) -> Kernel:
-        return dense_quads_tile()
+        return dense_quads_tile(self.numbers["joint"])
 
     def one_token_tile(self) -> Kernel:
         return dense_quads_one_token_tile(divide_up(self.block, QUAD * current_target().lanes))
@@ -124,6 +129,31 @@ def _fitting(quads: Array) -> Array:
     return part
 
 
+def _gains_by_joining(couples: Array) -> bool:
+    """Whether to take two quads at a time in a `joint_dot`, by a sample of such couples."""
+    sample = couples[:: len(couples) // _SAMPLE | 1]
+    return Dot.current().limits_pairs and len(_clashes(sample)) <= _MOST_CLASHES * len(sample)
+
+
+def _clashes(couples: Array) -> Array:
+    """The couples of quads that `joint_dot` cannot take."""
+    too_large = np.zeros(len(couples), bool)
+    for sign in (np.maximum, np.minimum):
+        kept = sign(couples.ravel(), 0)
+        pairs = np.add(kept[::2], kept[1::2], dtype=np.int16)
+        for side in range(2):
+            too_large |= abs(pairs[side::4] + pairs[side + 2 :: 4]) > PAIR_LIMIT
+    return np.flatnonzero(too_large)
+
+
+def _take_clashes(couples: Array, places: Array, weights: Array) -> tuple[Array, Array]:
+    """Add the second quad of each clash to the excess."""
+    quads, taken = couples.view(np.int32).reshape(-1, 1), 2 * _clashes(couples) + 1
+    places, weights = np.concatenate([places, taken]), np.concatenate([weights, quads[taken]])
+    quads[taken], order = 0, np.argsort(places, kind="stable")
+    return places[order], weights[order]
+
+
 def _rows_of(code: Code, task: IntegerTask) -> tuple[Pointer[Int], Int]:
     """The task's first row of quads, and the distance to the next."""
     pitch, all_rows = code.integer("block") // QUAD, code.integer("all_rows")
@@ -141,7 +171,7 @@ def _excess(code: Code, task: IntegerTask) -> Iterator[tuple[Int, Int, Int]]:
 
 
 @generated
-def dense_quads_tile(code: Code) -> None:
+def dense_quads_tile(code: Code, joint: int) -> None:
     """It first turns each four rows of the slice into one row with a quad for each token."""
     task, lanes, widest = IntegerTask(code), code.lanes, code.target.dense_vectors
     weights, pitch = _rows_of(code, task)
@@ -162,18 +192,26 @@ def dense_quads_tile(code: Code) -> None:
             for vectors in widths(code, task.lanes - lane, widest):
                 numbers = [first + n for n in range(together)]
                 registers = IntegerRegisters(code, task, numbers, lane, vectors)
-                with code.loop(0, quads) as quad:
-                    (later_rows + quad * together).prefetch()
+                with code.loop(0, quads, _UNROLLED) as quad:
+                    for at in range(0, _UNROLLED * together, CACHE_LINE // QUAD):
+                        (later_rows + quad * together + at).prefetch()
                     start = task.quads + quad * PANEL + lane
-                    features = [(start + n * lanes).load(lanes) for n in range(vectors)]
-                    for n, row in enumerate(rows):
-                        registers.add(n, row[quad], features)
+                    for steps in np.arange(_UNROLLED).reshape(-1, joint).tolist():
+                        features = [_vectors(code, start + step * PANEL, vectors) for step in steps]
+                        for n, row in enumerate(rows):
+                            registers.add(n, [(row + quad)[step] for step in steps], features)
                 registers.store()
 
-    for number, quad, extra in _excess(code, task):
-        with code.loop(0, task.lanes, lanes) as lane:
-            sums, source = task.totals + number * PANEL + lane, task.quads + quad * PANEL + lane
-            sums.store(dot(sums.load(lanes), source.load(lanes), code.integer_vector(extra)))
+    for vectors in widths(code, task.lanes, PANEL // lanes):
+        for number, quad, extra in _excess(code, task):
+            sums, source = task.totals + number * PANEL, task.quads + quad * PANEL
+            repeated = code.integer_vector(extra)
+            for at in range(0, vectors * lanes, lanes):
+                (sums + at).store(dot((sums + at).load(lanes), (source + at).load(lanes), repeated))
+
+
+def _vectors(code: Code, start: Pointer[Int], count: int) -> list[Int]:
+    return [(start + n * code.lanes).load(code.lanes) for n in range(count)]
 
 
 @generated
