@@ -265,14 +265,15 @@ def _convolution(
 
     def bind(script: Script, weights: Weights, given: Sequence[Any]) -> View:
         x, weight, *others = given
-        counts = lower_conv(x.shape, weight.shape, **head.attributes)
+        filters = tuple(map(int, weight.shape))  # Those of a fed weight may be variables.
+        counts = lower_conv(x.shape, filters, **head.attributes)
         if has_bias and others:
             check_bias(others[0].shape, counts.output_channels)
             others = [layout.reshape(script, others[0], others[0].shape + (1,) * (x.ndim - 2))]
         is_pointwise = all(a.filter == 1 and a.padded == a.input for a in counts.axes)
         taps = None
         if not is_pointwise or isinstance(weight, SparseMatrix):
-            taps = weights.taps(weight.shape[1:], tuple(axis.dilation for axis in counts.axes))
+            taps = weights.taps(filters[1:], tuple(axis.dilation for axis in counts.axes))
         return convolution.convolve(script, counts, x, weight, taps, Epilogue(formula, others))
 
     return Operation(Cost.HEAVY, bind, names)

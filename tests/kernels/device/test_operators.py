@@ -11,7 +11,7 @@ from ortlite import backend
 from ortlite.kernels.device.formulas import FORMULAS
 from ortlite.lowering.device.operations import OPERATORS
 from tests.support.backend_cases import FAILING, load_cases, run_case
-from tests.support.devices import PROVIDERS
+from tests.support.devices import PROVIDERS, load
 from tests.support.models import assert_same, make_model, node, prune, run_ort
 
 BINARY = ["Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"]
@@ -27,7 +27,7 @@ def normal(*shape):
 def check(device, nodes, feeds, weights=(), opset=21):
     """Every node but the copies must run on the device."""
     model = make_model(nodes, feeds, ["y"], weights, opset=opset)
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     assert_same(session.run(None, feeds), run_ort(model, feeds), rtol=2e-5, atol=2e-6)
     assert {row.device for row in session.explain()} == {str(device)}
 
@@ -80,7 +80,7 @@ def test_nan_goes_through(device, op_type):
     x = np.float32([np.nan, 1])
     inputs = "x z" if op_type in BINARY else "x"
     model = make_model([node(op_type, inputs)], {"x": x}, weights={"z": x[::-1]})
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     assert np.isnan(session.run(None, {"x": x})[0]).tolist() == [True, op_type in BINARY]
 
 
@@ -154,13 +154,22 @@ def test_convolution_with_a_fed_weight(device, w_shape, attributes):
     check(device, [node("Conv", "x w b", **attributes)], feeds)
 
 
+def test_a_fed_weight_may_change_its_shape(device):
+    free = {name: (np.float32, [f"{name}{axis}" for axis in range(4)]) for name in "xw"}
+    model = make_model([node("Conv", "x w")], free)
+    session = load(model, device)
+    for size in 2, 3, 4:
+        feeds = {"x": normal(2, size, 9, 8), "w": normal(5, size, size, 2)}
+        assert_same(session.run(None, feeds), run_ort(model, feeds), atol=1e-5)
+
+
 def test_gemm_of_any_rank_with_a_sparse_weight(device):
     x, weight, c = normal(2, 9, 3), prune(normal(9, 7), 0.8), normal(2, 1, 7)
     gemm = node("Gemm", "x w c", transA=1, beta=0.5)
     if onnx.defs.onnx_opset_version() < 29:
         pytest.skip("Gemm takes any rank from opset 29, which this onnx lacks")
     model = make_model([gemm], {"x": x}, weights={"w": weight, "c": c}, opset=29)
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     assert_same(session.run(None, {"x": x}), [x.swapaxes(1, 2) @ weight + c / 2], atol=1e-5)
 
 
@@ -183,13 +192,13 @@ def _is_one_device_node(graph):
 def test_subnormal_numbers_are_kept(device):
     x = np.float32([1e-38, 3e-42, -1e-44])
     model = make_model([node("Mul", "x half")], {"x": x}, weights={"half": np.float32(0.5)})
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     assert session.run(None, {"x": x})[0].tolist() == (x / 2).tolist()
 
 
 def run(device, nodes, x, weights=()):
     model = make_model(nodes, {"x": x}, weights=weights)
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     return session.run(None, {"x": x})[0]
 
 
@@ -245,6 +254,6 @@ def test_bounded_functions_stay_within_their_bounds(device, op_type):
 )
 def test_an_operand_may_not_widen_the_result(device, op, weights):
     model = make_model([op], {"x": (np.float32, ["n", 8])}, weights=weights)
-    session = ortlite.InferenceSession(model, providers=[PROVIDERS[device.kind]])
+    session = load(model, device)
     with pytest.raises(ortlite.Error, match="does not broadcast"):
         session.run(None, {"x": normal(1, 8)})
