@@ -16,6 +16,13 @@ EXP_IS_ZERO = -87.5  # and below
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3F3504F3
+# 1 / 2 pi, in pieces of 28 bits.
+_TURNS_PER_RADIAN = [
+    int(digits, 16) / 2 ** (28 * place)
+    for place, digits in enumerate(
+        ["28BE60D", "B939105", "4A7F09D", "5F47D4D", "377036D", "8A5664F", "10E4107"], 1
+    )
+]
 
 _EXP = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979311, 0.00829031476)  # ±ln(2)/2
 _ERF_TOP = (1.12837914, 0.193545495, 0.0531018076, 0.00388336438, 0.000284566674, 1.98678286e-06)
@@ -71,6 +78,32 @@ def sigmoid(x: Float) -> Float:
 
 def softplus(x: Float) -> Float:
     return x.at_least(0.0) + _log1p(exp(-abs(x)), terms=7)
+
+
+def sin(x: Float) -> Float:
+    turns = _turns(x)
+    reflected = turns.filled(0.5).where(turns > 0.0, -0.5) - turns
+    return x.where(x.equals(0.0), _sine_of_turns(reflected.where(abs(turns) > 0.25, turns)))
+
+
+def cos(x: Float) -> Float:
+    return _sine_of_turns(0.25 - abs(_turns(x)))
+
+
+def _turns(x: Float) -> Float:
+    """x / 2 pi less the nearest integer, in float64, however large x is. Each product is exact."""
+    wide = x.widened()
+    products = [wide * piece for piece in _TURNS_PER_RADIAN]
+    total: Float = products[0] - products[0].round()
+    for product in products[1:]:
+        total += product - product.round()
+    return total - total.round()
+
+
+def _sine_of_turns(turns: Float) -> Float:
+    """By its series, up to a quarter of a turn."""
+    series = [(-1) ** k * math.tau ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+    return (turns * _polynomial(turns * turns, series)).narrowed()
 
 
 def _log1p(x: Float, terms: int) -> Float:

@@ -14,7 +14,7 @@ from ortlite.plan.views import broadcast_shapes
 
 _WITHOUT_ATTRIBUTES = """
     Add Sub Mul Div Neg Abs Sqrt Floor Ceil Round Exp Log Erf Tanh Sigmoid Softplus Reciprocal
-    Relu Softsign Mish PRelu HardSwish Where Sum Max Min
+    Sin Cos Relu Softsign Mish PRelu HardSwish Where Sum Max Min
     Less LessOrEqual Greater GreaterOrEqual Equal IsNaN Not And Or
 """
 

@@ -9,6 +9,8 @@ from tests.support.guards import guarded
 ORACLES = {
     "exp": np.exp,
     "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
     "erf": special.erf,
     "tanh": np.tanh,
     "sigmoid": special.expit,
@@ -39,6 +41,12 @@ def test_matches_float64(name, target):
     with np.errstate(all="ignore"):
         expected = ORACLES[name](x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(apply(name, x), expected, rtol=6e-7, atol=2e-38)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_a_quarter_turn(name):
+    x = np.float32(np.pi / 2 * np.arange(200000))
+    np.testing.assert_allclose(apply(name, x), ORACLES[name](x.astype(np.float64)), rtol=6e-7)
 
 
 def test_exact_where_models_rely_on_it():

@@ -107,7 +107,7 @@ class RandomGraph:
         self.add("Reshape", [self.add("Neg", [flat]), self.add("Shape", [x])], self.shapes[x])
 
     def numpy_only(self, x):
-        self.add("Sin", [x], self.shapes[x])
+        self.add("Atan", [x], self.shapes[x])
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -30,6 +30,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "Round": Float.round,
     "Exp": functions.exp,
     "Log": functions.log,
+    "Sin": functions.sin,
+    "Cos": functions.cos,
     "Erf": functions.erf,
     "Tanh": functions.tanh,
     "Sigmoid": functions.sigmoid,
