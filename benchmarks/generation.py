@@ -14,12 +14,13 @@ import onnx
 from benchmarks.cache import UnavailableError, cache_folder, cached, download
 from benchmarks.models import pruned
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_SIZE = 64  # in every model here; not every export declares it
 WHISPER_START = [50258, 50259, 50359, 50363]  # a transcript, in English, with no timestamps
 
 
 def smollm2(zeros: float = 0.0) -> Path:
-    return pruned("smollm2", _exported("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"), zeros)
+    return pruned("smollm2", _exported("smollm2", SMOLLM2), zeros)
 
 
 def gpt2() -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import generation
+from benchmarks import generation, llama_cpp
 from benchmarks.cache import UnavailableError
 from benchmarks.figures import Figure
 from benchmarks.first_runs import new_session
@@ -42,6 +42,22 @@ def speech(zeros: float, at_least: float) -> Figure:
     paths = whisper("encoder_model", zeros), whisper("decoder_model_merged", zeros)
     pairs = [[new_session(engine, path) for path in paths] for engine in ENGINES]
     return _compared(lambda seed: [transcribe(*pair, seed) for pair in pairs], at_least, 1)
+
+
+def beside_llama_cpp(model: Callable[[], Path], kind: str, threads: int) -> Figure:
+    """By the wall clock. llama-bench feeds random tokens, so there are no results to compare."""
+    session, rounds = new_session(ORTLITE, model(), threads), []
+    for length in WARM_UP:
+        list(itertools.islice(greedy(session, prompt(length)), 4))
+    for length in TIMED:
+        start = time.perf_counter()
+        list(itertools.islice(greedy(session, prompt(length)), TOKENS))
+        ours = time.perf_counter() - start
+        wait_until_idle()
+        rounds.append((ours, llama_cpp.seconds(kind, length, TOKENS, threads)))
+    ours, theirs = np.median(rounds, axis=0)
+    note = f"{TOKENS / ours:.0f} tokens/s against {TOKENS / theirs:.0f} in {kind}, with the prompt"
+    return Figure(theirs / ours, "× llama.cpp", note=note)
 
 
 def long_cache() -> Figure:
@@ -138,6 +154,11 @@ CASES = {
     **{
         f"smollm2-{name}-2-threads": partial(text, model, None, threads=2, exact=exact)
         for name, (model, _, exact) in _SMOLLM2.items()
+    },
+    **{
+        f"llama-cpp-{name}-{label}": partial(beside_llama_cpp, _SMOLLM2[name][0], kind, threads)
+        for name, kind in (("unpruned", "F32"), ("int8", "Q8_0"), ("4-bits", "Q4_0"))
+        for threads, label in ((1, "1-thread"), (2, "2-threads"))
     },
     "smollm2-step-after-1500": long_cache,
     "smollm2-load-and-first-prompt": partial(first_prompt, smollm2),
