@@ -13,7 +13,8 @@ from ortlite.runtime.steps import growing_caches
 from ortlite.runtime.steps.region import Region
 from tests.support import decoders
 from tests.support.decoders import step_feeds
-from tests.support.models import assert_same, run_ort
+from tests.support.models import assert_same, make_model, node, run_ort
+from tests.support.twins import any_shape
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 PROMPT = np.random.default_rng(0).integers(0, decoders.WORDS, (3, 7))
@@ -85,3 +86,25 @@ def test_a_past_may_be_fed_twice_edited_sliced_or_reordered(model):
     for results, expected in returned:
         assert all(each.flags.writeable for each in results)
         assert_same(results, expected, **CLOSE)
+
+
+def test_a_step_is_one_native_call():
+    """Its mask comes from the embedding's shape, and its rotations from the positions."""
+    nodes = [
+        node("Gather", "table ids", "x"),
+        node("Shape", "x", "shape"),
+        node("Expand", "mask shape", "wide"),
+        node("Xor", "wide mask_0", "seen"),
+        node("Cast", "ids", "angle", to=1),
+        node("Cos", "angle", "cos"),
+        node("Unsqueeze", "cos last", "turn"),
+        node("Where", "seen x turn", "y"),
+    ]
+    feeds = {"ids": PROMPT, "mask": PROMPT[..., None] > 20}
+    table = np.random.default_rng(0).standard_normal((decoders.WORDS, 2), np.float32)
+    weights = {"table": table, "last": np.array([2]), "mask_0": np.array([True, False])}
+    model = make_model(nodes, any_shape(feeds), ["y"], weights)
+    with mock.patch.object(Workspaces, "run", autospec=True, side_effect=Workspaces.run) as spy:
+        results = ortlite.InferenceSession(model).run(None, feeds)
+    assert spy.call_count == 1
+    assert_same(results, run_ort(model, feeds), **CLOSE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.optimizer.simplify.duplicates import merge_duplicates
+from ortlite.optimizer.simplify.embedding_shapes import measure_indices
 from ortlite.optimizer.simplify.fold_branches import fold_branches
 from ortlite.optimizer.simplify.fold_constants import fold_constants
 from ortlite.optimizer.simplify.fold_fills import fold_fills
@@ -30,6 +31,7 @@ def clean_up(graph: Graph) -> None:
         fold_branches(graph)
         if graph.nodes == before:
             break
+    measure_indices(graph)
     merge_duplicates(graph)
     remove_identities(graph)
     remove_dead_code(graph)
