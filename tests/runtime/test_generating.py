@@ -108,3 +108,15 @@ def test_a_step_is_one_native_call():
         results = ortlite.InferenceSession(model).run(None, feeds)
     assert spy.call_count == 1
     assert_same(results, run_ort(model, feeds), **CLOSE)
+
+
+def test_attention_weights_that_nobody_asks_for_are_not_handed_over():
+    nodes = [node("MatMul", "x x", "scores"), node("Softmax", "scores", "p"), node("MatMul", "p x")]
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 5, 5), np.float32)}
+    model = make_model(nodes, any_shape(feeds), ["y", "p"])
+    session, expected = ortlite.InferenceSession(model), run_ort(model, feeds)
+    with mock.patch.object(Workspaces, "run", autospec=True, side_effect=Workspaces.run) as spy:
+        assert_same(session.run(["y"], feeds), expected[:1], **CLOSE)
+        assert_same(session.run(None, feeds), expected, **CLOSE)
+        assert_same(session.run(["p"], feeds), expected[1:], **CLOSE)
+    assert [len(call.args[1].outputs) for call in spy.call_args_list] == [1, 2, 1]

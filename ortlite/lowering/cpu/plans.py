@@ -16,7 +16,7 @@ class Plans:
     def __init__(self, binder: RegionBinder) -> None:
         self._binder, self._ranges = binder, SizeRanges[BoundRegion]()
 
-    def bind(self, values: Mapping[str, Any], mode: Mode) -> BoundRegion:
+    def bind(self, values: Mapping[str, Any], mode: Mode, unwanted: frozenset[str]) -> BoundRegion:
         binder = self._binder
         parts: list[Any] = [layout_of(values[name]) for name in binder.by_layout]
         parts += [values[name].shape for name in binder.by_shape]
@@ -24,9 +24,9 @@ class Plans:
         given = [values[name].copy() for name in binder.by_value]
 
         def bind(parts: list[Any], given: list[Any]) -> BoundRegion:
-            return binder.bind(self._inputs(values, parts, given), mode)
+            return binder.bind(self._inputs(values, parts, given), mode, unwanted)
 
-        return self._ranges.bind((mode, allocation_limit()), parts, given, bind)
+        return self._ranges.bind((mode, unwanted, allocation_limit()), parts, given, bind)
 
     def forget(self) -> None:
         self._ranges.forget()

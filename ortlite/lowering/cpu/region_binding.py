@@ -92,7 +92,8 @@ class RegionBinder:
         self._growths = self._find_growths()
         self.growths = list(self._growths.values())
 
-    def bind(self, inputs: Inputs, mode: Mode) -> BoundRegion:
+    def bind(self, inputs: Inputs, mode: Mode, unwanted: frozenset[str]) -> BoundRegion:
+        """Outputs that are `unwanted` stay in the workspace, in any layout."""
         graph, binder = self._graph, Binder(self._threads)
         values: dict[str, Any] = self._constants | inputs.arrays | self._views(binder, inputs)
         values.update({name: Outline(shape) for name, shape in inputs.shapes.items()})
@@ -100,7 +101,7 @@ class RegionBinder:
         stage_ends = self._nodes.bind(binder, graph.nodes, values, growing=growing)
 
         lengths = {name: values[name].shape[axis] for _, name, axis in growing.values()}
-        outputs = [name for name in graph.outputs if name not in lengths]
+        outputs = [name for name in graph.outputs if name not in lengths and name not in unwanted]
         computed = [name for name in outputs if type(values[name]) is View]
         known = {name: derive(read_only, values[name]) for name in outputs if name not in computed}
         for name in computed:

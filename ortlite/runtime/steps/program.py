@@ -8,11 +8,11 @@ from typing import TypeAlias
 from ortlite.graph.ir import Constant
 from ortlite.kernels.sparse.weights import as_weight
 from ortlite.runtime.explain import ExplainRow
-from ortlite.runtime.steps.step import RunContext, Step, Values
+from ortlite.runtime.steps.step import RunContext, Runner, Step, Values
 from ortlite.sparse.host import read_only
 
-# Each step, with the values that nothing needs after it.
-Schedule: TypeAlias = list[tuple[Step, list[str]]]
+# Each step, with how to run it and the values that nothing needs after it.
+Schedule: TypeAlias = list[tuple[Step, Runner, list[str]]]
 
 _MAX_SCHEDULES = 64
 
@@ -42,11 +42,11 @@ class Program:
             schedule = self._schedules[outputs] = self._schedule(outputs)
         values.update(self._constants)
         profiler, stoppable = context.profiler, context.options is not None
-        for step, finished in schedule:
+        for step, run, finished in schedule:
             if stoppable:
                 context.check_stop()
             if profiler is None:
-                step.run(values, context)
+                run(values, context)
             else:
                 step.profile(values, context, profiler)
             for name in finished:
@@ -66,6 +66,7 @@ class Program:
             if needed.isdisjoint(step.outputs):
                 continue
             finished = {*step.inputs, *step.outputs} - needed
-            schedule.append((step, [name for name in finished if name not in self._constants]))
+            run = step.runner(frozenset(step.outputs) - needed)
+            schedule.append((step, run, [name for name in finished if name not in self._constants]))
             needed.update(step.inputs)
         return schedule[::-1]

@@ -21,8 +21,9 @@ from ortlite.runtime.explain import ExplainRow
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.steps.growing_caches import GrowingCaches
 from ortlite.runtime.steps.region_twin import Obstacle, Twin
-from ortlite.runtime.steps.step import RunContext, Step, Values
+from ortlite.runtime.steps.step import RunContext, Runner, Step, Values
 
+_NONE: frozenset[str] = frozenset()
 _MOST_BINDINGS = 256
 _MOST_BINDING_BYTES = 8 << 20
 
@@ -49,10 +50,14 @@ class Region(Step):
         self._twins: dict[Obstacle, Twin] = {}
         self._latest_twin: tuple[Twin, str] | None = None  # if the latest run needed one, and why
 
-    def run(self, values: Values, context: RunContext) -> None:
-        if self._binder.growths and self._run_growing(values, context):
+    def runner(self, unwanted: frozenset[str]) -> Runner:
+        unwanted -= {growth.present for growth in self._binder.growths}
+        return functools.partial(self.run, unwanted=unwanted) if unwanted else self.run
+
+    def run(self, values: Values, context: RunContext, unwanted: frozenset[str] = _NONE) -> None:
+        if self._binder.growths and self._run_growing(values, context, unwanted):
             return
-        bound = self._bound(values, Mode.PLAIN)
+        bound = self._bound(values, Mode.PLAIN, unwanted)
         if isinstance(bound, str):
             self._fall_back(values, context, bound)
         elif reason := self._run_bound(bound, values, _pauses(bound, context)):
@@ -62,7 +67,7 @@ class Region(Step):
 
     def profile(self, values: Values, context: RunContext, profiler: Profiler) -> None:
         start = time.perf_counter_ns()
-        bound = self._bound(values, Mode.WHOLE)  # so that each step has one time
+        bound = self._bound(values, Mode.WHOLE, _NONE)  # so that each step has one time
         if isinstance(bound, str):
             self._fall_back(values, context, bound)
             return
@@ -92,28 +97,28 @@ class Region(Step):
         self._caches = GrowingCaches(self._binder.growths)
         self._workspaces.release()
 
-    def _run_growing(self, values: Values, context: RunContext) -> bool:
+    def _run_growing(self, values: Values, context: RunContext, unwanted: frozenset[str]) -> bool:
         """Whether the pasts could grow in place, and did."""
         caches = self._caches
         if (store := caches.claim(values)) is None:
             return False
         own = values | store.pasts()
-        bound = self._bound(own, Mode.GROWING)
+        bound = self._bound(own, Mode.GROWING, unwanted)
         if isinstance(bound, str):
-            caches.are_of_use &= isinstance(self._bound(values, Mode.PLAIN), str)
+            caches.are_of_use &= isinstance(self._bound(values, Mode.PLAIN, unwanted), str)
             return False
         if not store.make_ready(values, bound.lengths):
             return False
         if self._run_bound(bound, own, _pauses(bound, context)):
             return False
         own |= caches.presents(store)
-        values.update({name: own[name] for name in self.outputs})
+        values.update({name: own[name] for name in self.outputs if name not in unwanted})
         return True
 
-    def _bound(self, values: Values, mode: Mode) -> BoundRegion | str:
+    def _bound(self, values: Values, mode: Mode, unwanted: frozenset[str]) -> BoundRegion | str:
         """The binding, or why there is none."""
         binder, self._latest_twin = self._binder, None
-        key: list[Hashable] = [mode, *[values[name].shape for name in binder.by_shape]]
+        key: list[Hashable] = [mode, unwanted, *[values[name].shape for name in binder.by_shape]]
         for name in binder.by_layout + binder.by_items + binder.by_value:
             array = values[name]
             if type(array) is not np.ndarray:
@@ -126,7 +131,7 @@ class Region(Step):
         if (entry := recent.entries.get(frozen)) is not None:
             return entry[0]
         try:
-            bound = self._plans.bind(values, mode)
+            bound = self._plans.bind(values, mode, unwanted)
         except UnbindableError as error:
             return recent.add(frozen, str(error), 0)
         return recent.add(frozen, bound, binder.bytes_of(bound))

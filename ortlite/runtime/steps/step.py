@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,9 @@ class RunContext:
     def check_stop(self) -> None:
         if self.options is not None and self.options.terminate:
             raise Error(StatusCode.CANCELLED, "the run was stopped: RunOptions.terminate is set")
+
+
+Runner: TypeAlias = Callable[[Values, RunContext], None]
 
 
 class Step(ABC):
@@ -51,6 +54,10 @@ class Step(ABC):
         self.run(values, context)
         end = time.perf_counter_ns()
         profiler.record_step(self.explain()[0], start, end)
+
+    def runner(self, unwanted: frozenset[str]) -> Runner:
+        """`run`, for when nothing will read these outputs. It may leave them out."""
+        return self.run
 
     def release_memory(self) -> None:  # noqa: B027 (most steps keep nothing)
         """Free what was kept only to speed up later runs. Runs may be in progress."""
