@@ -62,8 +62,9 @@ class Node:
     def reads(self) -> list[str]:
         """Every value that the node needs: its inputs, and what its subgraphs capture."""
         names = [name for name in self.inputs if name]
-        for subgraph in self.subgraphs():
-            names += subgraph.captures()
+        for value in self.attributes.values():  # Passes call this so often that a generator shows.
+            if isinstance(value, Graph):
+                names += value.captures()
         return names
 
     def __str__(self) -> str:
@@ -101,7 +102,7 @@ class Graph:
     def type_of(self, name: str) -> ValueType:
         if (constant := self.constants.get(name)) is not None:
             return ValueType("tensor", constant.dtype, constant.shape)
-        return self.types.get(name, ValueType())
+        return self.types.get(name) or ValueType()
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}

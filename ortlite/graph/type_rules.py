@@ -15,6 +15,7 @@ from ortlite.graph.ir import Node, ValueType
 from ortlite.graph.schemas import Parameter, Schema
 
 UNKNOWN = ValueType()
+_FLOAT32, _INT64 = (ValueType("tensor", np.dtype(name)) for name in ("float32", "int64"))
 _NOTATION = {"sequence": "seq(", "map": "map(", "optional": "optional("}
 
 
@@ -27,10 +28,10 @@ def describe(value_type: ValueType) -> str:
 
 def conflict(a: ValueType, b: ValueType) -> bool:
     """Whether no value can have both types, shapes aside."""
-    if UNKNOWN in (a, b) or "optional" in (a.kind, b.kind):
-        return False
     if a.is_tensor and b.is_tensor:
         return a.dtype is not None and b.dtype is not None and a.dtype != b.dtype
+    if UNKNOWN in (a, b) or "optional" in (a.kind, b.kind):
+        return False
     return a.kind != b.kind or conflict(a.element or UNKNOWN, b.element or UNKNOWN)
 
 
@@ -86,7 +87,6 @@ def _only_type(formal: Parameter) -> ValueType:
 
 def _first_output(node: Node, inputs: list[ValueType]) -> ValueType | None:
     """The first output's type, for operators whose schema does not tie it to an input's."""
-    float32, int64 = (ValueType("tensor", np.dtype(name)) for name in ("float32", "int64"))
 
     def chosen(attribute: str, default: ValueType) -> ValueType:
         if not isinstance(code := node.attributes.get(attribute), int):
@@ -100,21 +100,21 @@ def _first_output(node: Node, inputs: list[ValueType]) -> ValueType | None:
             return chosen("to", UNKNOWN)
         case "ConstantOfShape":
             fill = node.attributes.get("value")
-            return float32 if fill is None else ValueType("tensor", fill.dtype)
+            return _FLOAT32 if fill is None else ValueType("tensor", fill.dtype)
         case "RandomNormal" | "RandomUniform":
-            return chosen("dtype", float32)
+            return chosen("dtype", _FLOAT32)
         case "RandomNormalLike" | "RandomUniformLike" | "EyeLike" | "Bernoulli":
             return chosen("dtype", inputs[0])
         case "Multinomial":
             return chosen("dtype", ValueType("tensor", np.dtype(np.int32)))
         case "BlackmanWindow" | "HammingWindow" | "HannWindow" | "MelWeightMatrix":
-            return chosen("output_datatype", float32)
+            return chosen("output_datatype", _FLOAT32)
         case "QuantizeLinear" if not any(node.inputs[2:]):
             return chosen("output_dtype", ValueType("tensor", np.dtype(np.uint8)))
         case "DequantizeLinear":
             return chosen("output_dtype", inputs[1])
         case "SequenceEmpty":
-            return ValueType("sequence", element=chosen("dtype", float32))
+            return ValueType("sequence", element=chosen("dtype", _FLOAT32))
         case "SequenceConstruct" | "SplitToSequence":
             return ValueType("sequence", element=inputs[0])
         case "Optional":
@@ -124,7 +124,7 @@ def _first_output(node: Node, inputs: list[ValueType]) -> ValueType | None:
         case "SequenceAt" | "ConcatFromSequence" | "OptionalGetElement":
             return without_shapes(inputs[0].element or UNKNOWN)
         case "LinearClassifier" if not node.attributes.get("classlabels_strings"):
-            return int64
+            return _INT64
     return None
 
 

@@ -120,3 +120,16 @@ def test_attention_weights_that_nobody_asks_for_are_not_handed_over():
         assert_same(session.run(None, feeds), expected, **CLOSE)
         assert_same(session.run(["p"], feeds), expected[1:], **CLOSE)
     assert [len(call.args[1].outputs) for call in spy.call_args_list] == [1, 2, 1]
+
+
+@pytest.mark.usefixtures("grows")
+def test_a_batch_that_is_padded_on_the_right_is_copied():
+    """GroupQueryAttention then writes each sequence's new rows at another place."""
+    model, cache, mask = built("fused"), None, np.ones((3, 12), np.int64)
+    session, mask[1, 4:7] = ortlite.InferenceSession(model), 0
+    for tokens in PROMPT, *[PROMPT[:, :1]] * 3:
+        feeds = step_feeds(model, tokens, cache)
+        feeds["attention_mask"] = mask[:, : feeds["attention_mask"].shape[1]]
+        logits, *cache = session.run(None, feeds)
+        if tokens is not PROMPT:
+            assert_same([logits], run_ort(model, feeds)[:1], **CLOSE)
