@@ -6,6 +6,7 @@ its excess: further quads in a list, by block and row. Trained weights have litt
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import PAIR_LIMIT, QUAD, Dot, dot
+from ortlite.codegen.quads import PAIR_LIMIT, QUAD, Dot, dealt, dot, interleaved
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array
@@ -26,8 +27,6 @@ from ortlite.kernels.cpu.products.integer_tiles import (
     ROW_QUADS,
     IntegerRegisters,
     IntegerTask,
-    deal_slice,
-    quads_of,
 )
 from ortlite.kernels.cpu.products.tiles import lane_totals, widths
 from ortlite.kernels.cpu.tiling import PANEL, even_piece
@@ -176,11 +175,11 @@ def dense_quads_tile(code: Code, joint: int) -> None:
     task, lanes, widest = IntegerTask(code), code.lanes, code.target.dense_vectors
     weights, pitch = _rows_of(code, task)
     quads = (task.features + (QUAD - 1)) // QUAD
-    deal_slice(code, task)
     with code.loop(0, quads) as quad:
         start = task.quads + quad * PANEL
-        rows = [start + n * ROW_QUADS for n in range(QUAD)]
-        for n, vector in enumerate(quads_of(code, rows, PANEL // lanes)):
+        loaded = [_vectors(code, start + n * ROW_QUADS, ROW_QUADS // lanes) for n in range(QUAD)]
+        parts = (interleaved(list(map(dealt, part))) for part in zip(*loaded, strict=True))
+        for n, vector in enumerate(itertools.chain(*parts)):
             (start + n * lanes).store(vector)
 
     is_one_instruction = Dot.current() in (Dot.VNNI, Dot.NEON)

@@ -10,7 +10,7 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import QUAD, SEGMENT, dot, look_up_in_segment, looks_up_in_segments
+from ortlite.codegen.quads import QUAD, SEGMENT, Dot, dot, look_up_in_segment, looks_up_in_segments
 from ortlite.codegen.target import CACHE_LINE
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array
@@ -43,7 +43,8 @@ class NarrowWindows(Windows):
         steps = 0.046 + 0.2 * traits.density  # for each feature
         if one_token:
             return streaming_cost(_STEP_BYTES / GROUP * steps, 0.45 * steps)
-        return 0.25 + 1.05 * traits.density
+        # By its count of instructions, the dense tile gains more from VNNI than this one.
+        return (0.25 + 1.05 * traits.density) * (1.0 if Dot.current().limits_pairs else 1.4)
 
     @classmethod
     def few_tokens(cls, traits: Traits) -> int:
