@@ -67,10 +67,10 @@ def _engines(kind: str, name: str, zeros: float):
     return module, ortlite.InferenceSession(model, providers=[PROVIDERS[kind]])
 
 
-def median_seconds(*functions: Callable[[], object]) -> list[float]:
+def median_seconds(rounds: int, *functions: Callable[[], object]) -> list[float]:
     """The functions take turns. Each must wait for its device."""
     times: list[list[float]] = [[] for _ in functions]
-    for _ in range(ROUNDS + 2):
+    for _ in range(rounds + 2):
         for function, own in zip(functions, times, strict=True):
             start = time.perf_counter()
             function()
@@ -114,7 +114,8 @@ def beside_pytorch(
     error = relative_error(
         ortlite.to_device(ours(), "cpu").numpy(), peers["float32"]().cpu().numpy()
     )
-    own, *others = median_seconds(ours, *peers.values())
+    rounds = 1 if driver.is_cpu else ROUNDS  # PoCL's times say nothing of a GPU's.
+    own, *others = median_seconds(rounds, ours, *peers.values())
     times = ", ".join(f"{key} {time * 1e3:.3g}" for key, time in zip(peers, others, strict=True))
     note = f"{own * 1e3:.3g} ms against, on {there}, {times}"
     return Figure(others[0] / own, "× PyTorch", at_least, note=note, error=error, tolerance=5e-4)

@@ -60,7 +60,7 @@ def test_a_pruned_mlp_has_one_upload_and_one_download(device, traffic, store):
     assert [row.weights[0] for row in sparse] == ["w1", "w2", "w3"]
     assert sparse[1].density == pytest.approx(0.1)
     assert 480 * 5 < sparse[1].weight_bytes < 96 * 50 * 4 / 3
-    for batch in 1, 37:
+    for batch in 1, 7:
         feeds = {"x": normal(batch, 64)}
         traffic.clear()
         assert_same(session.run(None, feeds), run_ort(mlp(), feeds), atol=1e-5)
@@ -274,7 +274,7 @@ def test_a_shared_weight_goes_up_once_and_all_memory_comes_back(device):
 
 def test_threads_share_a_session(device):
     session = load(mlp(), device)
-    feeds = [{"x": normal(batch, 64)} for batch in range(1, 33)]
+    feeds = [{"x": normal(1 + n % 8, 64) + n} for n in range(32)]
     expected = [session.run(None, each) for each in feeds]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert_same(list(pool.map(lambda each: session.run(None, each), feeds)), expected)

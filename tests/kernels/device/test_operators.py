@@ -10,6 +10,7 @@ import ortlite
 from ortlite import backend
 from ortlite.kernels.device.formulas import FORMULAS
 from ortlite.lowering.device.operations import OPERATORS
+from ortlite.plan.expression import FUNCTIONS
 from tests.support.backend_cases import FAILING, load_cases, run_case
 from tests.support.devices import PROVIDERS, load
 from tests.support.models import assert_same, make_model, node, prune, run_ort
@@ -32,10 +33,26 @@ def check(device, nodes, feeds, weights=(), opset=21):
     assert {row.device for row in session.explain()} == {str(device)}
 
 
-@pytest.mark.parametrize("op_type", sorted(UNARY))
+@pytest.mark.parametrize("op_type", sorted(UNARY - FUNCTIONS.keys()))
 def test_unary(device, op_type):
     x = np.concatenate([3 * normal(290), np.float32(SPECIAL)])
     check(device, [node(op_type, "x")], {"x": x}, opset=24)
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_unary_functions_that_fuse(device, part):
+    """Each row takes another function, so that there are few programs to compile."""
+    op_types = sorted(UNARY & FUNCTIONS.keys())[part::3]
+    x = np.concatenate([3 * normal(290), np.float32(SPECIAL)])
+    rows = np.arange(len(op_types), dtype=np.float32)[:, None]
+    nodes, chosen = [], "x"
+    for name in op_types:
+        nodes += [node(name, "x", name), node("Equal", f"rows {name}.row", f"{name}.is")]
+        result = "y" if name == op_types[-1] else f"{name}.chosen"
+        nodes.append(node("Where", [f"{name}.is", name, chosen], result))
+        chosen = result
+    numbers = {f"{name}.row": np.float32(row) for row, name in enumerate(op_types)}
+    check(device, nodes, {"x": x, "rows": rows}, numbers, opset=24)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +195,7 @@ def test_onnx_node_cases_of_the_device_operators(device, monkeypatch):
     monkeypatch.setattr(backend, "InferenceSession", on_device)
     cases = [case for case in load_cases() if _is_one_device_node(case.model.graph)]
     cases = [case for case in cases if case.name not in FAILING]
-    assert len(cases) > 200
+    assert len(cases) > 100
     for case in cases:
         run_case(case)
 
@@ -186,7 +203,8 @@ def test_onnx_node_cases_of_the_device_operators(device, monkeypatch):
 def _is_one_device_node(graph):
     first, *others = graph.node
     is_float = graph.input and graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-    return is_float and not others and first.op_type in OPERATORS
+    # Each formula is a program to compile, and the tests above have run these.
+    return is_float and not others and first.op_type in OPERATORS - {*UNARY, *BINARY, "Gemm"}
 
 
 def test_subnormal_numbers_are_kept(device):
