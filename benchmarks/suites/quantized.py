@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import quantized
-from benchmarks.convolutional import image_feeds
+from benchmarks.convolutional import image_feeds, resnet
 from benchmarks.figures import Figure, memory_of
 from benchmarks.first_runs import new_session
-from benchmarks.models import token_feeds
+from benchmarks.models import bert, minilm, token_feeds
 from ortlite.codegen.quads import Dot
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.comparison import compare
@@ -22,16 +22,15 @@ OPENVINO = Engine("OpenVINO", "benchmarks.openvino_session")
 
 
 class Work(NamedTuple):
-    """One code that rounds the other way changes every later layer, so tolerances are wide."""
-
-    model: Callable[[], Path]
+    model: Callable[[float], Path]
+    original: Callable[[float], Path]  # in float32
+    zeros: float
     feeds: Callable[[int], Feeds]  # from the batch's size
-    tolerance: float
     at_least: float | None = None  # for one sequence or image, on one thread
 
 
 def speed(work: Work, batch: int = 1, threads: int = 1) -> Figure:
-    model, feeds = work.model(), work.feeds(batch)
+    model, feeds = work.model(work.zeros), work.feeds(batch)
     others = [OPENVINO] if importlib.util.find_spec("openvino") else []
     engines = [ORTLITE, *others, ONNX_RUNTIME]
     ours, *peers = compare(model, [feeds], threads=threads, engines=engines, seconds=5.0)
@@ -40,18 +39,24 @@ def speed(work: Work, batch: int = 1, threads: int = 1) -> Figure:
     if others and peers[0].speedup > 1:
         note += f"; {ours.speedup / peers[0].speedup:.2f} × OpenVINO, the faster peer"
     target = work.at_least if batch == threads == 1 else None
-    error = _error(model, feeds)
-    return Figure(ours.speedup, "× ORT", target, note=note, error=error, tolerance=work.tolerance)
+    error, tolerance = _agreement(model, work.original(work.zeros), feeds)
+    return Figure(ours.speedup, "× ORT", target, note=note, error=error, tolerance=tolerance)
 
 
-def _error(model: Path, feeds: Feeds) -> float:
-    """Against ONNX Runtime in its slower mode, in which sums do not saturate on AVX2."""
+def _agreement(model: Path, original: Path, feeds: Feeds) -> tuple[float, float]:
+    """The error against ONNX Runtime in its mode that does not saturate, and what to tolerate.
+
+    One code that rounds the other way changes every later rounding. Two correct results are then
+    as far apart as two independent errors of quantising.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")
-    expected = onnxruntime.InferenceSession(model, options).run(None, feeds)
-    return relative_error(new_session(ORTLITE, model).run(None, feeds)[0], expected[0])
+    expected = onnxruntime.InferenceSession(model, options).run(None, feeds)[0]
+    actual = new_session(ORTLITE, model).run(None, feeds)[0]
+    unrounded = onnxruntime.InferenceSession(original).run(None, feeds)[0]
+    return relative_error(actual, expected), math.sqrt(2) * relative_error(unrounded, expected)
 
 
 def resident_memory() -> Figure:
@@ -77,13 +82,13 @@ _TOKENS, _IMAGES = partial(token_feeds, length=128), partial(image_feeds, size=2
 _SENTENCES = partial(token_feeds, length=32)
 
 WORK = {
-    "bert-90%": Work(partial(quantized.bert, 0.9), _TOKENS, 0.4, 2.6),
-    "bert-80%": Work(partial(quantized.bert, 0.8), _TOKENS, 0.4, 1.7),
-    "bert-unpruned": Work(partial(quantized.bert, 0.0), _TOKENS, 0.4, 1.0),
-    "minilm-90%": Work(partial(quantized.minilm, 0.9), _TOKENS, 0.14, 2.3),
-    "minilm-published": Work(quantized.published_minilm, _TOKENS, 0.14, 1.0),
-    "resnet-90%": Work(partial(quantized.resnet, 0.9), _IMAGES, 0.03, 1.8),
-    "resnet-unpruned": Work(partial(quantized.resnet, 0.0), _IMAGES, 0.03, 0.85),
+    "bert-90%": Work(quantized.bert, bert, 0.9, _TOKENS, 2.6),
+    "bert-80%": Work(quantized.bert, bert, 0.8, _TOKENS, 1.7),
+    "bert-unpruned": Work(quantized.bert, bert, 0.0, _TOKENS, 1.0),
+    "minilm-90%": Work(quantized.minilm, minilm, 0.9, _TOKENS, 2.3),
+    "minilm-published": Work(lambda _: quantized.published_minilm(), minilm, 0.0, _TOKENS, 1.0),
+    "resnet-90%": Work(quantized.resnet, resnet, 0.9, _IMAGES, 1.8),
+    "resnet-unpruned": Work(quantized.resnet, resnet, 0.0, _IMAGES, 0.85),
 }
 BATCHES = {
     "bert-90%-32x32": WORK["bert-90%"]._replace(feeds=_SENTENCES),
