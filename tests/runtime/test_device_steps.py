@@ -1,5 +1,6 @@
 import concurrent.futures
 import gc
+import pathlib
 
 import numpy as np
 import pytest
@@ -65,6 +66,18 @@ def test_a_pruned_mlp_has_one_upload_and_one_download(device, traffic, store):
         traffic.clear()
         assert_same(session.run(None, feeds), run_ort(mlp(), feeds), atol=1e-5)
         assert traffic == ["upload", "download"]
+
+
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
+def test_a_profile_has_each_step_with_or_without_fusion(device, level, tmp_path):
+    options, feeds = ortlite.SessionOptions(), {"x": normal(5, 64)}
+    options.graph_optimization_level = ortlite.GraphOptimizationLevel[level]
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = load(mlp(), device, options)
+    assert_same(session.run(None, feeds), run_ort(mlp(), feeds), atol=1e-5)
+    assert {row.device for row in session.explain()} == {str(device)}
+    trace = pathlib.Path(session.end_profiling()).read_text("utf-8")
+    assert all(row.name in trace for row in session.explain())
 
 
 def test_feeds_and_outputs_can_stay_on_the_device(device, traffic):
