@@ -134,8 +134,7 @@ class _Panel:
             typed = code.floats if layout.zero_type.kind == "f" else code.integers
             self.zeros = typed(layout.zero_type, "zero") + first_group
         self.group_words = layout.words // layout.groups
-        # A table gives each code less the middle one, which saves two instructions.
-        self._looks_up = layout.bits <= 4 and code.lanes == 16 and code.target.has("avx512f")
+        self._looks_up = _looks_up(code, layout)
         self._middle = 2 ** (layout.bits - 1)
 
     def values(self, words: Int) -> list[Float]:
@@ -146,6 +145,14 @@ class _Panel:
             return [(each & (2**bits - 1)).to_float() for each in shifted]
         table = ((self._code.lane_numbers() & (2**bits - 1)) - self._middle).to_float()
         return [table.look_up(table, each) for each in shifted]
+
+    def raised_values(self, words: Int) -> list[Float]:
+        """The `values`, each times a power of two. Left in their places, they need no shift."""
+        if self._looks_up:
+            return self.values(words)
+        bits, halves = self._layout.bits, (words, words >> 16)
+        masks = [(2**bits - 1) << shift for shift in range(0, 16, bits)]
+        return [(half & mask).to_float() for half in halves for mask in masks]
 
     def zero(self, at: Int) -> Float | None:
         taken = self._middle if self._looks_up else 0
@@ -160,6 +167,23 @@ class _Panel:
     def fetch_scales_ahead(self, group: Int) -> None:
         for line in range(0, 4 * self.height, CACHE_LINE):
             (self.scales + group * self.height + (_PREFETCH_BYTES + line) // 4).prefetch(level=2)
+
+
+def _looks_up(code: Code, layout: _Layout) -> bool:
+    """A table gives each code less the middle one, which saves two instructions."""
+    return layout.bits <= 4 and code.lanes == 16 and code.target.has("avx512f")
+
+
+def _lowered_inputs(code: Code, layout: _Layout, inputs: Pointer[Float]) -> Pointer[Float]:
+    """A block of inputs, each divided by the power of two in its `raised_values`."""
+    if _looks_up(code, layout):
+        return inputs
+    lowered = code.local(_BLOCK // 2).as_floats()
+    for first in range(0, _BLOCK, code.lanes):
+        shifts = ((code.lane_numbers() + first) * layout.bits) & 15
+        factors = ((127 - shifts) << 23).as_float()
+        (lowered + first).store((inputs + first).load(code.lanes) * factors)
+    return lowered
 
 
 def _as_float(number: Int | Float) -> Float:
@@ -201,6 +225,7 @@ def low_bits_one_token_tile(code: Code, layout: _Layout) -> None:
     for number in range(layout.groups):
         parts = (task.slice + number * size).load(size)
         group_sums[number] = parts.across(Float.__add__).lane(0)
+    inputs = _lowered_inputs(code, layout, task.slice)
 
     with code.loop(0, task.rows, height) as first:
         panel = _Panel(code, layout, task.block_number, task.first_row + first)
@@ -211,9 +236,9 @@ def low_bits_one_token_tile(code: Code, layout: _Layout) -> None:
             with code.loop(group * panel.group_words, (group + 1) * panel.group_words) as word:
                 panel.fetch_ahead(word)
                 codes = panel.codes + word * height
-                values = [panel.values((codes + at).load(lanes)) for at in vectors]
+                values = [panel.raised_values((codes + at).load(lanes)) for at in vectors]
                 for n in range(per_word):
-                    input_ = code.vector(task.slice[word * per_word + n])
+                    input_ = code.vector(inputs[word * per_word + n])
                     for pair, each in zip(totals, values, strict=True):
                         pair[n % 2].set(pair[n % 2].get() + each[n] * input_)
             for at, (even, odd) in zip(vectors, totals, strict=True):
