@@ -60,7 +60,7 @@ class Region(Step):
         bound = self._bound(values, Mode.PLAIN, unwanted)
         if isinstance(bound, str):
             self._fall_back(values, context, bound)
-        elif reason := self._run_bound(bound, values, _pauses(bound, context)):
+        elif (reason := self._run_bound(bound, values, _pauses(bound, context))) is not None:
             self._fall_back(values, context, reason)
         elif self._binder.growths:
             self._caches.expect_back(values)
@@ -80,7 +80,7 @@ class Region(Step):
             (range(*edge), functools.partial(profiler.record_step, row))
             for edge, row in zip(edges, rows, strict=False)
         ]
-        if reason := self._run_bound(bound, values, timed):
+        if (reason := self._run_bound(bound, values, timed)) is not None:
             self._fall_back(values, context, reason)
 
     def explain(self) -> list[ExplainRow]:
@@ -109,7 +109,7 @@ class Region(Step):
             return False
         if not store.make_ready(values, bound.lengths):
             return False
-        if self._run_bound(bound, own, _pauses(bound, context)):
+        if self._run_bound(bound, own, _pauses(bound, context)) is not None:
             return False
         own |= caches.presents(store)
         values.update({name: own[name] for name in self.outputs if name not in unwanted})
@@ -136,18 +136,18 @@ class Region(Step):
             return recent.add(frozen, str(error), 0)
         return recent.add(frozen, bound, binder.bytes_of(bound))
 
-    def _run_bound(self, bound: BoundRegion, values: Values, parts: TimedParts) -> str:
+    def _run_bound(self, bound: BoundRegion, values: Values, parts: TimedParts) -> str | None:
         """Returns why it failed, if it did."""
         values.update(bound.known)
         if not bound.computed and not bound.lengths:
-            return ""
+            return None
         inputs = [values[name] for name in self._binder.by_layout]
         try:
             results = self._workspaces.run(bound.binding, inputs, parts)
         except UnbindableError as error:  # such as for an index out of range
             return str(error)
         values.update(zip(bound.computed, results, strict=True))
-        return ""
+        return None
 
     def _fall_back(self, values: Values, context: RunContext, reason: str) -> None:
         obstacle = Obstacle.among(values[name] for name in self.inputs)
