@@ -162,6 +162,8 @@ CASES = {
     },
     "smollm2-step-after-1500": long_cache,
     "smollm2-load-and-first-prompt": partial(first_prompt, smollm2),
+    "smollm2-int8-load-and-first-prompt": partial(first_prompt, generation.smollm2_int8),
+    "smollm2-4-bits-load-and-first-prompt": partial(first_prompt, generation.smollm2_4_bits),
     "smollm2-memory-over-prompts": memory_growth,
     "gpt2-unpruned": partial(text, generation.gpt2, 1.0),
     "gpt2-load-and-first-prompt": partial(first_prompt, generation.gpt2),
