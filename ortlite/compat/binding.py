@@ -21,6 +21,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import check_type
 from ortlite.framework.tensor import Tensor, as_shape
 from ortlite.runtime.session import InferenceSession
+from ortlite.runtime.snapshots import result_at
 from ortlite.sparse.everyday import to_device
 
 
@@ -177,5 +178,12 @@ def _at_address(
         raise errors.InvalidArgument(f"{name!r} cannot be {dtype} at the address {address!r}")
     if not device.is_host and isinstance(driver := get_driver(device), CUDADriver):
         return OrtValue.from_dlpack(driver.at_address(int(address), dtype, sizes))
+    if (present := result_at(int(address))) is not None and not present.flags.c_contiguous:
+        if (present.dtype, present.shape) != (dtype, sizes):
+            raise errors.InvalidArgument(
+                f"the address for {name!r} is that of a cache of {present.dtype} and the shape "
+                f"{present.shape}, which is not contiguous; copy it with np.ascontiguousarray"
+            )
+        return OrtValue(present)
     memory = (ctypes.c_char * nbytes).from_address(int(address))
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))

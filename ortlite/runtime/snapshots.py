@@ -23,6 +23,9 @@ from ortlite.framework.arrays import Array, Shape, address_of, owner_of
 _STATE_SHIFT, _UNTOUCHED, _ONLY_READ = 5, 0b000, 0b101
 _ENTRY_BYTES = 8
 
+# By the address of each of their results.
+_handed_over: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+
 
 class Pages:
     """A mapping that lasts while an array uses it. Python's `mmap` would hold a descriptor."""
@@ -46,15 +49,23 @@ class Snapshot(Pages):
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
         super().__init__(descriptor, nbytes, mmap.MAP_PRIVATE)
-        self._offered: dict[int, tuple[Shape, Shape]] = {}
+        self._offered: dict[int, tuple[Shape, Shape, np.dtype[Any]]] = {}
 
     def offer(self, array: Array) -> None:
         """Say that this view may become a result as it is. No two of them may overlap."""
-        self._offered[address_of(array)] = array.shape, array.strides
+        self._offered[address_of(array)] = _layout(array)
 
     def hand_over(self, array: Array) -> bool:
         """Whether `array` was offered, and has not been asked for before."""
-        return self._offered.pop(address_of(array), None) == (array.shape, array.strides)
+        address = address_of(array)
+        if self._offered.get(address) != _layout(array) or address in _handed_over:
+            return False
+        _handed_over[address] = self
+        return True
+
+    def view_at(self, address: int) -> Array:
+        shape, strides, dtype = self._offered[address]
+        return np.ndarray(shape, dtype, np.asarray(self), address - self.address, strides)
 
     def is_intact(self) -> bool:
         """Whether it is certain that nothing has written to it."""
@@ -96,6 +107,16 @@ class Original:
 def snapshot_of(array: Array) -> Snapshot | None:
     source: object = owner_of(array).base
     return source if type(source) is Snapshot else None
+
+
+def result_at(address: int) -> Array | None:
+    """The result that starts there, if it is in a snapshot. Its rows need not follow each other."""
+    snapshot = _handed_over.get(address)
+    return None if snapshot is None else snapshot.view_at(address)
+
+
+def _layout(array: Array) -> tuple[Shape, Shape, np.dtype[Any]]:
+    return array.shape, array.strides, array.dtype
 
 
 @functools.cache

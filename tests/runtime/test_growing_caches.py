@@ -215,3 +215,22 @@ def test_through_an_io_binding():
         (ctypes.c_float * expected.size).from_address(presents[1].data_ptr())
     )
     assert_same([presents[0].numpy(), at_address.reshape(expected.shape)], [expected] * 2)
+
+
+def test_a_present_may_be_bound_by_its_address():
+    session = compat.InferenceSession(appender().SerializeToString())
+    expected = np.arange(np.prod(SHAPE), dtype=np.float32).reshape(SHAPE)
+    presents, binding = [expected] * 2, session.io_binding()
+    for count in range(5):
+        new = np.full((2, 3, 1, 4), count, np.float32)
+        for name, feed in feeds(presents, new).items():
+            binding.bind_input(name, "cpu", 0, np.float32, feed.shape, feed.ctypes.data)
+        binding.bind_output("present_a")
+        binding.bind_output("present_b")
+        session.run_with_iobinding(binding)
+        presents = [value.numpy() for value in binding.get_outputs()]
+        expected = np.concatenate([expected, 2 * new], 2)
+        assert_same(presents, [expected] * 2)
+    assert grew(presents)
+    with pytest.raises(compat.errors.InvalidArgument, match="not contiguous"):
+        binding.bind_input("past_a", "cpu", 0, np.float32, SHAPE, presents[0].ctypes.data)
