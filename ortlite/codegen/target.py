@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -39,12 +40,21 @@ _override: Target | None = None
 
 @functools.cache
 def host_features() -> dict[str, bool]:
-    """The processor's instruction sets, by LLVM's names; empty where LLVM cannot tell."""
+    """The processor's instruction sets, by LLVM's names, as far as they can be found."""
     from llvmlite import binding
 
     try:
-        return dict(binding.get_host_cpu_features())
+        features = dict(binding.get_host_cpu_features())
     except RuntimeError:
+        features = {}
+    # On Linux, LLVM does not look for Arm's dot product. NumPy does, though not in public.
+    return features | {"dotprod": True} if _numpy_features().get("ASIMDDP") else features
+
+
+def _numpy_features() -> dict[str, bool]:
+    try:
+        return dict(importlib.import_module("numpy._core._multiarray_umath").__cpu_features__)
+    except (ImportError, AttributeError):
         return {}
 
 
