@@ -6,6 +6,7 @@ from ortlite.graph.ir import Graph
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.optimizer.simplify.duplicates import merge_duplicates
 from ortlite.optimizer.simplify.embedding_shapes import measure_indices
+from ortlite.optimizer.simplify.empty_slices import drop_empty_slices
 from ortlite.optimizer.simplify.fold_branches import fold_branches
 from ortlite.optimizer.simplify.fold_constants import fold_constants
 from ortlite.optimizer.simplify.fold_fills import fold_fills
@@ -23,6 +24,7 @@ def clean_up(graph: Graph) -> None:
     budget = _FOLDING_BUDGET
     for _ in range(_MAX_ROUNDS):
         fold_shapes(graph)
+        drop_empty_slices(graph)
         remove_identities(graph)
         remove_dead_code(graph)
         before = list(graph.nodes)
