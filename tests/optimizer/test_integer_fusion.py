@@ -182,6 +182,27 @@ def test_gemm_in_qdq(attributes, axis, is_integer):
     assert any(row.reason.startswith("int8") for row in session.explain()) == is_integer
 
 
+@pytest.mark.parametrize(
+    ("order", "product", "axis", "is_integer"),
+    [
+        ({"perm": [1, 0]}, node("MatMul", "a flipped"), 0, True),
+        ({}, node("Gemm", "a flipped"), -2, True),
+        ({}, node("Gemm", "a flipped", transB=1), 1, True),
+        ({}, node("MatMul", "a flipped"), 1, False),
+        ({"perm": [0, 1]}, node("MatMul", "a flipped"), 0, False),
+    ],
+)
+def test_a_weight_that_is_transposed_after_it_is_dequantised(order, product, axis, is_integer):
+    rng = np.random.default_rng(9)
+    weights = {"s": scales(rng), "z": np.uint8(120), "w": codes(rng, (20, 20), np.int8)}
+    weights |= {"ws": scales(rng, 20), "wz": codes(rng, 20, np.int8)}
+    steps = [*quantized("x", "a"), node("DequantizeLinear", "w ws wz", "real", axis=axis)]
+    steps += [node("Transpose", "real", "flipped", **order), product]
+    feeds = {"x": floats(rng, (3, 20))}
+    rows = check_twin(make_model(steps, feeds, weights=weights), feeds, rtol=1e-5, atol=1e-4)
+    assert any(row.reason.startswith("int8") for row in rows) == is_integer
+
+
 @pytest.mark.parametrize("gathers_first", [True, False])
 def test_an_embedding_stays_8_bits(gathers_first):
     rng = np.random.default_rng(6)

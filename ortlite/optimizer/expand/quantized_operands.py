@@ -25,6 +25,8 @@ def multiply_codes(graph: Graph) -> None:
     sources = {node.outputs[0]: node for node in graph.nodes if _dequantizes_bytes(node, graph)}
     if not sources:
         return
+    # PyTorch writes a linear layer's weight so after quantisation-aware training.
+    flipped = {n.outputs[0]: sources.get(n.inputs[0]) for n in graph.nodes if _flips_matrix(n)}
     emit = Emitter(graph)
     for node in graph.nodes:
         emit.stem, result = node.name, None
@@ -33,7 +35,9 @@ def multiply_codes(graph: Graph) -> None:
             case "Gather", [Node() as table, _]:
                 result = _rows(emit, node, table)
             case "MatMul" | "Gemm" | "Conv", [Node() as x, Node() as weight]:
-                result = _product(emit, node, x, weight)
+                result = _product(emit, node, x, weight, bool(node.attributes.get("transB")))
+            case "MatMul" | "Gemm", [Node() as x, None] if source := flipped.get(node.inputs[1]):
+                result = _product(emit, node, x, source, not node.attributes.get("transB"))
         if result is None:
             emit.add(node)
         else:
@@ -46,6 +50,11 @@ def _dequantizes_bytes(node: Node, graph: Graph) -> bool:
     if node.op_type != "DequantizeLinear" or node.domain or node.attributes.get("block_size"):
         return False
     return is_bytes(node.inputs[0], graph) and is_float32([node.inputs[1], *node.outputs], graph)
+
+
+def _flips_matrix(node: Node) -> bool:
+    is_transpose = node.op_type == "Transpose" and not node.domain
+    return is_transpose and list(node.attributes.get("perm", [1, 0])) == [1, 0]
 
 
 def _has_one_scale(node: Node, graph: Graph) -> bool:
@@ -67,14 +76,14 @@ def _rows(emit: Emitter, gather: Node, table: Node) -> str | None:
     return emit("DequantizeLinear", rows, *parameters)
 
 
-def _product(emit: Emitter, node: Node, x: Node, weight: Node) -> str | None:
+def _product(emit: Emitter, node: Node, x: Node, weight: Node, transposed: bool) -> str | None:
     graph, get = emit.graph, node.attributes.get
     (codes, scale, zero), (name, scales, zeros) = ((*each.inputs, "")[:3] for each in (x, weight))
     stored, is_conv, bias = graph.constants.get(name), node.op_type == "Conv", (*node.inputs, "")[2]
     prepare(node)
     if stored is None or stored.ndim < 2 or not _has_one_scale(x, graph):
         return None
-    axis = 0 if is_conv or get("transB") else 1  # of the weight's outputs
+    axis = 0 if is_conv or transposed else 1  # of the weight's outputs
     kind, attributes = ("ConvInteger", node.attributes) if is_conv else ("MatMulInteger", {})
     if (
         not suits_integers(kind, [codes, name, zero], attributes, graph)
@@ -91,7 +100,7 @@ def _product(emit: Emitter, node: Node, x: Node, weight: Node) -> str | None:
         return emit("Reshape", vector, shape) if is_conv else vector
 
     codes = emit("Transpose", codes) if get("transA") else codes
-    name = emit("Transpose", name) if get("transB") else name
+    name = emit("Transpose", name) if transposed else name
     sums = emit("Cast", emit(kind, codes, name, zero, zeros, **attributes), to=TensorProto.FLOAT)
     factors = emit("Mul", scale, scales)
     alpha, beta = get("alpha", 1), get("beta", 1)
