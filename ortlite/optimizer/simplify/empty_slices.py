@@ -22,5 +22,5 @@ def _is(node: Node, op_type: str) -> bool:
 
 
 def _adds_nothing(name: str, concat: Node, graph: Graph) -> bool:
-    shape, axis = graph.type_of(name).shape or (), concat.attributes.get("axis", 1)
+    shape, axis = graph.type_of(name).shape or (), int(concat.attributes.get("axis", 1))
     return -len(shape) <= axis < len(shape) and shape[axis] == 0
