@@ -15,6 +15,7 @@ from ortlite.kernels.cpu.elementwise.operation import Elementwise
 from ortlite.kernels.cpu.layout.conversions import Conversion, Lookup
 from ortlite.kernels.cpu.operation import KernelNode, Operation
 from ortlite.kernels.cpu.products.attention import Attention
+from ortlite.kernels.cpu.products.format import CACHED_MODEL_BYTES
 from ortlite.kernels.cpu.products.integer_matmul import IntegerMatMul, IntegerWeight, Types
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, WeightProduct, is_stored_transposed
 from ortlite.kernels.cpu.products.multiply import Product
@@ -61,6 +62,8 @@ class _Lowering:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._graph, self._sparse = graph, settings.sparse_kernels
         self._readers = graph.read_counts()
+        dense_bytes = (math.prod(x.shape) * x.dtype.itemsize for x in graph.constants.values())
+        self._cached = sum(dense_bytes) <= CACHED_MODEL_BYTES
         self._packed: dict[tuple[str, bool, Zeros], PackedWeight] = {}
         self._integers: dict[tuple[str, bytes], IntegerWeight] = {}
 
@@ -138,7 +141,11 @@ class _Lowering:
         key = (name, is_stored_transposed(on_left, gemm), _zeros(node.head))
         if key not in self._packed:
             self._packed[key] = pack(
-                graph.constants[name], transposed=key[1], sparse=self._sparse, zeros=key[2]
+                graph.constants[name],
+                transposed=key[1],
+                sparse=self._sparse,
+                zeros=key[2],
+                cached=self._cached,
             )
         return WeightProduct(name, self._packed[key], on_left=on_left, gemm=gemm)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ortlite
+from ortlite.codegen.target import current_target
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.kernels.cpu.products import packing
 from ortlite.kernels.cpu.products.format import FLOATS, INTEGERS, Traits
@@ -230,3 +231,16 @@ def test_explain_counts_the_packings_that_exist():
         rows = [check_twin(model, *feeds)[0] for feeds in ([one], [many], [many, one])]
     assert rows[0].weight_bytes < rows[1].weight_bytes
     assert rows[0].weight_bytes + rows[1].weight_bytes == rows[2].weight_bytes
+
+
+@pytest.mark.skipif(
+    current_target().has("avx512f") or not current_target().has("avx2"), reason="is for AVX2"
+)
+@pytest.mark.parametrize(("layers", "wanted"), [(1, "as dense"), (5, "as a bit mask")])
+def test_bytes_count_for_less_in_a_model_that_stays_cached(layers, wanted):
+    rng = np.random.default_rng(9)
+    weights = {f"w{n}": whole_numbers(rng, (1024, 1024), 0.5) for n in range(layers)}
+    nodes = [node("MatMul", f"x {name}", f"y_{name}") for name in weights]
+    outputs = [f"y_{name}" for name in weights]
+    model = make_model(nodes, {"x": (np.float32, [None, 1024])}, outputs, weights=weights)
+    assert all(row.reason.endswith(wanted) for row in ortlite.InferenceSession(model).explain())

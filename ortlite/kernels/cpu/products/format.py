@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from ortlite.codegen.jit import Kernel
 from ortlite.codegen.quads import Dot
+from ortlite.codegen.target import current_target
 from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import HALF_FLOATS
@@ -25,6 +26,8 @@ INTEGERS = (np.dtype(np.int8), np.dtype(np.int16))  # see integer_tiles.py
 # A single token reads each weight once, so it waits for memory unless its arithmetic is slower.
 # This lies between a core's rates from main memory and from the last cache level.
 _BYTES_PER_CYCLE = 12
+_CACHED_BYTES_PER_CYCLE = 24
+CACHED_MODEL_BYTES = 16 << 20  # of weights, which stay in the last cache level between runs
 
 
 class Traits(NamedTuple):
@@ -36,6 +39,7 @@ class Traits(NamedTuple):
     density: float
     zeros: Zeros
     chunk: int = 0  # If not 0, tasks for many tokens must be able to start at any multiple of it.
+    cached: bool = False  # whether the whole model is within CACHED_MODEL_BYTES
 
 
 class Packing(ABC):
@@ -130,6 +134,9 @@ class Packing(ABC):
         return type(self), alike, self.block, self.chunk, *self.numbers.items()
 
 
-def streaming_cost(nbytes: float, cycles: float) -> float:
+def streaming_cost(nbytes: float, cycles: float, cached: bool = False) -> float:
     """The cycles that it takes to read so many bytes while computing for so long."""
-    return math.hypot(nbytes / _BYTES_PER_CYCLE, cycles)
+    # With AVX-512, the sparse tiles keep up with that cache too.
+    outruns_tiles = cached and not current_target().has("avx512f")
+    rate = _CACHED_BYTES_PER_CYCLE if outruns_tiles else _BYTES_PER_CYCLE
+    return math.hypot(nbytes / rate, cycles)

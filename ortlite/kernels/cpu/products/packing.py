@@ -108,6 +108,7 @@ def pack(
     sparse: bool = True,
     zeros: Zeros = Zeros.PRUNED,
     chunk: int = 0,
+    cached: bool = False,
 ) -> PackedWeight:
     """Pack a matrix that is rows by depth, or depth by rows if `transposed`, in its own type.
 
@@ -121,7 +122,7 @@ def pack(
         matrix, transposed = matrix.T, not transposed
     rows, depth = matrix.shape[::-1] if transposed else matrix.shape
     density = count_nonzeros(matrix) / (rows * depth)
-    traits = Traits(rows, depth, matrix.dtype, density, zeros, chunk)
+    traits = Traits(rows, depth, matrix.dtype, density, zeros, chunk, cached)
     for_many, for_one = cheapest_formats(traits) if sparse else [_dense_format(traits)] * 2
     return PackedWeight(for_many(matrix, transposed, traits), for_one, sparse=sparse)
 

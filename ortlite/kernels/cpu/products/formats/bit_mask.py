@@ -49,7 +49,7 @@ class BitMask(Packing):
         cycles = 0.18 if target.has("avx512f") else 0.22 if target.has("avx2") else 1.2
         padded = divide_up(traits.rows, _STRIP) * _STRIP / traits.rows
         nbytes = traits.density * traits.dtype.itemsize + padded / 8
-        return streaming_cost(nbytes, cycles * padded)
+        return streaming_cost(nbytes, cycles * padded, traits.cached)
 
     @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from ortlite.codegen.memory import Pointer
 from ortlite.codegen.script import ABSOLUTE
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.team import current_team
-from ortlite.codegen.values import Float, Int
+from ortlite.codegen.values import Float, Int, Mask
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.rounding import divide_up
 from ortlite.framework.sparse_tensor import SparseTensor
@@ -51,7 +51,7 @@ class Dense(Packing):
     @classmethod
     def cost(cls, traits: Traits, *, one_token: bool) -> float:
         cycles = 0.5 / current_target().lanes
-        return streaming_cost(traits.dtype.itemsize, cycles) if one_token else 1.0
+        return streaming_cost(traits.dtype.itemsize, cycles, traits.cached) if one_token else 1.0
 
     @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:
@@ -175,8 +175,15 @@ def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None
         rows, totals = [first + part * n for n in range(_DOT_ROWS)], []
         for row in rows:
             start = (weights + row * block).in_register()
-            terms = [(start + at).load(lanes, mask) * features[at] for at, mask in masks.items()]
+            terms = [_part_of_row(start + at, lanes, on) * features[at] for at, on in masks.items()]
             totals.append(functools.reduce(operator.add, terms))
         sums = lane_totals(totals)
         for n, row in enumerate(rows):
             task.sums[row] += sums.lane(n)
+
+
+def _part_of_row(start: Pointer[Float], lanes: int, mask: Mask | None) -> Float:
+    """Only AVX-512 masks a load of 16-bit items, so these read on into the spare rows."""
+    if mask is None or start.dtype == np.float32:
+        return start.load(lanes, mask)
+    return start.load(lanes).where(mask, 0.0)

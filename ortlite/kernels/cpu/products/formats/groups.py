@@ -36,7 +36,7 @@ class RowGroups(SortedRows):
         if not one_token:
             return _FIXED_COST + (1 - _FIXED_COST) * traits.density / BREAK_EVEN_DENSITY
         nbytes = traits.density * (traits.dtype.itemsize + 1) + 2.5 / BLOCK
-        return streaming_cost(nbytes, traits.density * 0.67 + 2.5 / BLOCK)
+        return streaming_cost(nbytes, traits.density * 0.67 + 2.5 / BLOCK, traits.cached)
 
     @classmethod
     def group(cls) -> int:

@@ -33,7 +33,7 @@ class SlicedRows(SortedRows):
     def cost(cls, traits: Traits, *, one_token: bool) -> float:
         per_entry, block = 0.4 if _looks_up() else 0.66, cls.cut(traits)[0]
         nbytes = traits.density * (traits.dtype.itemsize + 1) + 2 / block
-        return streaming_cost(nbytes, traits.density * per_entry + 3 / block)
+        return streaming_cost(nbytes, traits.density * per_entry + 3 / block, traits.cached)
 
     @classmethod
     def group(cls) -> int:
