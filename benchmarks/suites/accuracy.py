@@ -136,8 +136,8 @@ CASES = {
         f"{task.name}-{name}": case
         for task, zeros in _BY_MAGNITUDE
         for name, case in [
-            ("int8-loss", partial(int8_loss, task)),
-            ("int8-speed", partial(int8_speed, task)),
+            ("ort-int8-loss", partial(int8_loss, task)),
+            ("ort-int8-speed", partial(int8_speed, task)),
             (f"magnitude-{zeros}-loss", partial(magnitude_loss, task, zeros)),
             (f"beside-magnitude-{zeros}", partial(beside_magnitude, task, zeros)),
         ]
