@@ -38,16 +38,21 @@ class Variable(Generic[V]):
     """
 
     def __init__(self, slot: Any, initial: V) -> None:
-        self._slot = slot
-        self._prototype = initial
+        self._slot, self._builder, self._latest = slot, initial.builder, initial
         self.set(initial)
 
     def get(self) -> V:
-        like = self._prototype
-        return like.like(like.builder.load(self._slot, typ=like.raw.type))
+        # Within a block it needs no load, and every instruction costs time at start-up.
+        if self._block is not self._builder.block:
+            self._remember(self._builder.load(self._slot, typ=self._latest.raw.type))
+        return self._latest
 
     def set(self, value: V | float) -> None:
-        self._prototype.builder.store(self._prototype.coerce(value), self._slot)
+        self._remember(self._latest.coerce(value))
+        self._builder.store(self._latest.raw, self._slot)
+
+    def _remember(self, raw: Any) -> None:
+        self._latest, self._block = self._latest.like(raw), self._builder.block
 
 
 class Code:

@@ -139,7 +139,9 @@ def _compile(text: str) -> bytes:
 
 @functools.cache
 def _compiler() -> tuple[Any, Any]:
-    machine, passes = _host_machine(), binding.create_new_module_pass_manager()
+    features = ",".join(("+" if on else "-") + name for name, on in host_features().items())
+    machine = _host().create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)
+    passes = binding.create_new_module_pass_manager()
     # Kernels are vectorised and unrolled as written; all that they need is registers.
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -148,16 +150,15 @@ def _compiler() -> tuple[Any, Any]:
 
 def _load(object_file: bytes) -> Any:
     """An engine owns its machine, which would grow by 750 KB if it did the compiling itself."""
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _host_machine())
+    machine = _host().create_target_machine(jit=True)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(object_file))
     engine.finalize_object()
     return engine
 
 
-def _host_machine() -> Any:
+@functools.cache
+def _host() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = ",".join(("+" if on else "-") + name for name, on in host_features().items())
-    return binding.Target.from_triple(host_triple()).create_target_machine(
-        cpu=binding.get_host_cpu_name(), features=features, opt=2, jit=True
-    )
+    return binding.Target.from_triple(host_triple())

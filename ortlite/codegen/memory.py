@@ -69,6 +69,8 @@ class Pointer(Value, Generic[N]):
         )
 
     def __add__(self, offset: Int | int) -> Self:
+        if isinstance(offset, int) and offset == 0:
+            return self
         index = offset.raw if isinstance(offset, Int) else I64(offset)
         return self.like(self.builder.gep(self.raw, [index], source_etype=self._element))
 

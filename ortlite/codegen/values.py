@@ -40,6 +40,10 @@ def _integers(values: tuple[int, ...]) -> ir.Constant:
 
 def splat(builder: ir.IRBuilder, scalar: Any, lanes: int) -> Any:
     kind = ir.VectorType(scalar.type, lanes)
+    if isinstance(scalar, ir.Constant):
+        vector = ir.FormattedConstant(scalar.type, f"splat ({scalar})")
+        vector.type = kind  # Given this at once, llvmlite would repeat the text in each lane.
+        return vector
     single = builder.insert_element(ir.Constant(kind, ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(single, single, _integers((0,) * lanes))
 

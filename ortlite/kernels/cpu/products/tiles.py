@@ -20,6 +20,7 @@ BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 LONG_BLOCK = 4096  # the same for a single token
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4
+_LONG_STEP = 16  # FMAs. They hide a loop's counting, so unrolling would only slow the compiling.
 
 
 class TileTask:
@@ -140,7 +141,8 @@ def _multiply_rows(
     with code.loop(0, task.lanes, widest * code.lanes) as lane:
         for vectors in widths(code, task.lanes - lane, widest):
             registers = Registers(code, count, vectors)
-            for feature, offset in _steps(code, task.features, weights, unrolled):
+            is_long = weights.depth_stride is not None and count * vectors >= _LONG_STEP
+            for feature, offset in _steps(code, task.features, weights, 1 if is_long else unrolled):
                 features = registers.load(task.slice + lane + feature * PANEL)
                 for n, row in enumerate(rows):
                     registers.add(n, row[offset], features)
