@@ -38,6 +38,7 @@ _UNROLLED = 4  # quads; a block has a multiple, and is padded with zeros
 _SAMPLE, _MOST_CLASHES = 4096, 0.08  # More would take the time saved, and much memory.
 _SPARE_BYTES = 16 * CACHED_BLOCK  # Tiles read whole vectors, and whole sets of rows.
 _PREFETCH_BYTES = 4096
+_EVEN_BYTES = 0x00FF00FF00FF00FF
 
 
 class DenseQuads(Packing):
@@ -135,14 +136,17 @@ def _gains_by_joining(couples: Array) -> bool:
 
 
 def _clashes(couples: Array) -> Array:
-    """The couples of quads that `joint_dot` cannot take."""
-    too_large = np.zeros(len(couples), bool)
-    for sign in (np.maximum, np.minimum):
-        kept = sign(couples.ravel(), 0)
-        pairs = np.add(kept[::2], kept[1::2], dtype=np.int16)
-        for side in range(2):
-            too_large |= abs(pairs[side::4] + pairs[side + 2 :: 4]) > PAIR_LIMIT
-    return np.flatnonzero(too_large)
+    """The couples of quads that `joint_dot` cannot take.
+
+    Each is added up inside one word, in 16-bit fields, since NumPy is slow on strided bytes.
+    """
+    magnitudes, is_negative = np.abs(couples), couples >> 7
+    flags = np.zeros(len(couples), np.uint64)
+    for of_one_sign in (magnitudes & is_negative, magnitudes & ~is_negative):
+        words = of_one_sign.view(np.uint64).ravel()
+        pairs = (words & _EVEN_BYTES) + (words >> 8 & _EVEN_BYTES)
+        flags |= pairs + (pairs >> 32) + (0x7FFF - PAIR_LIMIT) * 0x10001
+    return np.flatnonzero(flags & 0x80008000)
 
 
 def _take_clashes(couples: Array, places: Array, weights: Array) -> tuple[Array, Array]:
