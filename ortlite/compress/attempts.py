@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -125,9 +126,21 @@ class Attempts:
             self._network, self._stages, list(shares), self._batches, self._seed, doing("fitting")
         )
         if self._train:
-            weights = self._train(weights, doing("recovering"))
+            trained = self._train(weights, doing("recovering"))
+            weights = self._better(weights, trained, doing("checking the recovery"))
         integers = self._quantize(int8, weights, f"rounding to int8 {at}") if int8 else {}
         return self._trials.add(Changes(weights, integers), doing("checking"), keep=keep)
+
+    def _better(
+        self, fitted: Weights, trained: Weights, report: Callable[[float], None]
+    ) -> Weights:
+        """By the report's measure: training can lower its own error while the answers get worse."""
+        before = self._trials.budget_used(Changes(fitted, {}), lambda done: report(done / 2))
+        after = self._trials.budget_used(Changes(trained, {}), lambda done: report((1 + done) / 2))
+        if after <= before:
+            return trained
+        warnings.warn("recovery did not help, so the fitted weights are kept", stacklevel=1)
+        return fitted
 
     def _quantize(
         self, layers: Sequence[Layer], weights: Weights, activity: str

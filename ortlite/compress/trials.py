@@ -60,6 +60,11 @@ class Trials:
         self._trials: list[Trial] = []
         self.kept: Changes | None = None
 
+    def budget_used(self, changes: Changes, progress: Callable[[float], None]) -> float:
+        """As `add` gives it, but this does not count as a try."""
+        session = open_session(model_with(self._source, self._network, changes))
+        return self._budget.worst(session, self._judge.agreements(session, progress))[0]
+
     def add(self, changes: Changes, progress: Callable[[float], None], *, keep: bool) -> float:
         """The share of the budget that the model with these changes uses."""
         model = model_with(self._source, self._network, changes)

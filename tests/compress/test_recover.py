@@ -77,12 +77,27 @@ def test_scores_that_are_masked_with_minus_infinity(tmp_path):
     assert recovered["relative_error"] < fitted["relative_error"] < 0.5
 
 
-def test_training_that_does_harm_is_undone(tmp_path, monkeypatch):
-    monkeypatch.setattr("ortlite.compress.recovery.training.RATE", 100.0)
+@pytest.mark.parametrize("rate", [100.0, 1e30], ids=["harms", "overflows"])
+def test_training_that_does_harm_is_undone(rate, tmp_path, monkeypatch):
+    monkeypatch.setattr("ortlite.compress.recovery.training.RATE", rate)
     data = [{"x": correlated(1, 200, 48)}]
     compress(classifier(), tmp_path / "a", data, zeros=0.8)
     with pytest.warns(UserWarning, match="did not help"):
         compress(classifier(), tmp_path / "b", data, zeros=0.8, recover=True, epochs=1)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_training_is_undone_if_its_own_error_falls_but_the_judged_loss_rises(tmp_path):
+    model, samples, unseen = CASES["encoder"]
+    compress(model, tmp_path / "a", [samples], zeros=0.85)
+    (fitted,) = ortlite.InferenceSession(tmp_path / "a").run(None, unseen)
+
+    def likeness_to_the_fit(session):
+        return -np.abs(session.run(None, unseen)[0] - fitted).mean()
+
+    options = {"recover": True, "epochs": 10, "metric": likeness_to_the_fit, "budget": 1}
+    with pytest.warns(UserWarning, match="did not help"):
+        compress(model, tmp_path / "b", [samples], zeros=0.85, **options)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 

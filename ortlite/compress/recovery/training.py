@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -22,7 +21,6 @@ RATE = 0.01  # a step's size, as a share of that of a typical weight of the same
 _WARM_UP = 0.05  # of the steps
 _EPOCHS = 2
 _FEWEST_STEPS = 300
-_CHECKED_SHARE, _MOST_CHECKED = 16, 128  # the samples that tell whether recovery helped
 
 
 @contextlib.contextmanager
@@ -77,7 +75,7 @@ class Recovery:
         seed: int,
         report: Callable[[float], None],
     ) -> Weights:
-        """Better weights with the same zeros, or the given ones if training found none."""
+        """Trained weights, with the same zeros."""
         constants = self._network.graph.constants
         teacher = {name: self._tensor(constants[name]) for name in self._names}
         start = {name: np.asarray(weights.get(name, constants[name])) for name in self._names}
@@ -96,13 +94,6 @@ class Recovery:
                 expected = self._run(batch.feeds | teacher)
             return self._distance(self._run(batch.feeds | student()), expected, batch, kinds)
 
-        def check() -> float:
-            with torch.no_grad():
-                return sum(loss(batch).item() * batch.size for batch in checked.batches())
-
-        count = min(len(samples) // _CHECKED_SHARE, _MOST_CHECKED)
-        checked, samples = samples[len(samples) - count :], samples[: len(samples) - count]
-        before = check()
         steps = math.ceil((epochs or _EPOCHS) * len(samples.batches()))
         steps = steps if epochs else max(steps, _FEWEST_STEPS)
         optimizer = torch.optim.Adam(trained.values(), RATE, (0.9, 0.99), eps=1e-12, fused=True)
@@ -114,9 +105,6 @@ class Recovery:
             # A batch of a rare shape is small, and counts for less.
             (loss(batch) * batch.size).backward()
             optimizer.step()
-        if not check() < before:
-            warnings.warn("recovery did not help, so the fitted weights are kept", stacklevel=1)
-            return weights
         return {name: value.detach().cpu().numpy() + 0 for name, value in student().items()}
 
     def _distance(
