@@ -21,7 +21,8 @@ def test_onnx_node_cases():
             failures[case.name] = str(error)
     assert {name: failures[name] for name in failures.keys() - backend_cases.FAILING} == {}
     if backend_cases.has_documented_onnx():  # another release has other cases
-        assert backend_cases.FAILING - failures.keys() == set(), "they pass: take them off the list"
+        passing = backend_cases.FAILING - failures.keys() - set(backend_cases.BY_CHANCE)
+        assert not passing, "they pass: take them off the list"
         assert operator_tables.conformance() in operator_tables.PAGE.read_text("utf-8")
 
 

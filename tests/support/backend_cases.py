@@ -14,13 +14,15 @@ from tests.support.models import assert_same
 # The release that the failures below, and the counts in docs/operators.md, belong to.
 ONNX_RELEASE = "1.24"
 
+# Each draws ten values, so now and then it passes.
+BY_CHANCE = [
+    f"test_bernoulli{variant}{form}"
+    for variant in ("", "_double", "_seed")
+    for form in ("", "_expanded")
+]
 # Each reason, with the exact names of its cases.
 KNOWN_FAILURES = {
-    "They expect one particular draw of NumPy's random generator.": [
-        f"test_bernoulli{variant}{form}"
-        for variant in ("", "_double", "_seed")
-        for form in ("", "_expanded")
-    ],
+    "They expect one particular draw of NumPy's random generator.": BY_CHANCE,
     "The expanded graph takes `Log` of a sum that has already rounded to 1, so as written it gives "
     "0. They expect the tiny number that `LogSoftmax` itself gives.": [
         f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
