@@ -104,6 +104,7 @@ GENERATED = {
 }
 ON_NUMPY = {
     "no past": lambda: attention(3, None, [3]),
+    "empty window": lambda: attention(3, 0, [3], local_window_size=0),
     "smooth": lambda: attention(1, 4, [5], smooth_softmax=1),
     "sinks": lambda: attention(3, 0, [3], extra={"sink": floats(HEADS)}),
 }

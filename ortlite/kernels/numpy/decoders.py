@@ -120,4 +120,5 @@ def group_query_attention(
         sink = np.zeros(num_heads, scores.dtype) if head_sink is None else head_sink
         sinks = np.broadcast_to(sink[:, None, None], (*scores.shape[:3], 1))
         scores = np.concatenate([scores, sinks], -1)
-    return merge_heads(shared_product(softmax(scores)[..., :total], v[:, :, :total])), k, v
+    weights = np.where(hidden, np.float32(0), softmax(scores)[..., :total])  # Some see no key.
+    return merge_heads(shared_product(weights, v[:, :, :total])), k, v

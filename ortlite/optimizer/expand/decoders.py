@@ -95,7 +95,8 @@ def group_query_attention(
     require(
         past_key and past_value and bool(key) == bool(value) and min(num_heads, kv_num_heads) > 0
     )
-    require(not head_sink and smooth_softmax != 1 and len(emit.shape(query)) == 3)
+    require(not head_sink and smooth_softmax != 1 and local_window_size != 0)
+    require(len(emit.shape(query)) == 3)
     emit.require_float32(query, key, value, past_key, past_value, attention_bias)
     if key:
         q = split_heads(emit, query, num_heads)

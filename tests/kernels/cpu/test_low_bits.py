@@ -80,6 +80,14 @@ def test_infinities_and_empty_inputs(count, zeros):
     assert_same(run(product(matrix, x), x=x), expected)
 
 
+@pytest.mark.parametrize("power", [100, 108, 112, 116, 120])
+@pytest.mark.parametrize(("bits", "zeros"), [(8, None), (4, "packed")])
+def test_huge_inputs_do_not_overflow_before_they_are_scaled(bits, zeros, power):
+    matrix = LowBitMatrix(RNG, 60, 64, 32, bits, zeros, largest=2.0**-20)
+    x = whole_numbers(RNG, (1, 64)) * np.float32(2.0**power)
+    assert_same(run(product(matrix, x), x=x), np.float32(x @ matrix.values.T))
+
+
 @pytest.mark.parametrize("wrong", [{"N": 6}, {"K": 96}, {"block_size": 24}, {"bits": 8}])
 def test_sizes_that_do_not_fit_the_weight_are_an_error(wrong):
     x = np.ones((1, wrong.get("K", 64)), np.float32)

@@ -37,6 +37,7 @@ _CACHED_FEATURES = 1 << 16  # More elements than this have left the second level
 
 _TASK_ROWS = {"sparse": 768, "dense": 384}  # Their sums stay in the second cache level.
 _ONE_TOKEN_ROWS = 3072  # and these in the first
+_HEADROOM = 2.0**20  # A tile may sum the products with whole codes before it scales them down.
 _FILLING_ROWS = 6  # Filling a slice takes as long as this many dense rows.
 _STRAGGLING = 0.1  # the share of a task by which one thread may be later than the others
 
@@ -245,7 +246,7 @@ def _multiply_vector(code: Code, tile: Kernel, remedy: Kernel | None) -> None:
         code.call_by_name(tile, task)
         if remedy is not None:
             witness = Witness(code)
-            witness.see_all(slice_, count)
+            witness.see_all(slice_, count, times=_HEADROOM)
             with code.when(witness.suspects()):
                 code.call_by_name(remedy, task)
 

@@ -33,9 +33,9 @@ class Witness:
         """Added in pairs first, so that a loop waits for only one addition."""
         self._total.set(self._total.get() + _sum(vectors))
 
-    def see_all(self, start: Pointer[Float], count: Int) -> None:
+    def see_all(self, start: Pointer[Float], count: Int, times: float = 1.0) -> None:
         for offset, mask in self._code.vectors(count):
-            self.see([(start + offset).load(self._code.lanes, mask)])
+            self.see([(start + offset).load(self._code.lanes, mask) * times])
 
     def report(self, place: Pointer[Float]) -> None:
         place.store(self._total.get())

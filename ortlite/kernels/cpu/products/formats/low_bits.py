@@ -98,7 +98,7 @@ class LowBits(Packing):
         return low_bits_one_token_tile(self._layout)
 
     def remedy(self, *, one_token: bool) -> Kernel | None:
-        """That tile takes the zero point off the sums, which would make NaN of an infinity."""
+        """That tile takes the zero point off the sums, which makes NaN of any overflow."""
         return give_up() if one_token else None
 
     def row_copier(self) -> Kernel:
