@@ -26,7 +26,7 @@ class Emitter:
     def __call__(self, op_type: str, *inputs: str | Constant | float, **attributes: Any) -> str:
         """Add a node, by default of opset 13, and return its result's name. Numbers are float32."""
         output = self.graph.fresh_name(f"{self.stem}/{op_type}")
-        names = [self._name(each) for each in inputs]
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         version = _LATER_OPERATORS.get(op_type, OPSET)
         self.add(Node(op_type, names, [output], attributes, version=version, name=output))
         return output
@@ -61,9 +61,7 @@ class Emitter:
         self.graph.types.pop(name, None)
         return name
 
-    def _name(self, value: str | Constant | float) -> str:
-        if isinstance(value, str):
-            return value
+    def constant(self, value: Constant | float) -> str:
         name = self.graph.fresh_name(f"{self.stem}/constant")
         constant = np.array(value, np.float32) if isinstance(value, int | float) else value
         self.graph.constants[name] = constant

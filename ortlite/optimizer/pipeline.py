@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ortlite.graph.ir import Graph
 from ortlite.optimizer.expand.batch_normalization import expand_batch_normalization
+from ortlite.optimizer.expand.coded_weights import keep_weights_coded
 from ortlite.optimizer.expand.composites import spell_composites
 from ortlite.optimizer.expand.half_precision import compute_in_float32
 from ortlite.optimizer.expand.quantization import lower_quantization, lower_to_float32
@@ -73,6 +74,7 @@ _AFTER_QUANTIZATION = (
 SIMPLIFY = (
     *_BEFORE_QUANTIZATION,
     Pass(multiply_codes, needs=State.FOLDED),
+    Pass(keep_weights_coded, needs=State.FOLDED, spoils=State.LEAN),
     Pass(lower_quantization, needs=State.SCALES_FOLDED, spoils=State.LEAN),
     *_AFTER_QUANTIZATION,
 )
