@@ -61,7 +61,7 @@ class Node:
 
     def reads(self) -> list[str]:
         """Every value that the node needs: its inputs, and what its subgraphs capture."""
-        names = [name for name in self.inputs if name]
+        names = [*filter(None, self.inputs)] if "" in self.inputs else self.inputs.copy()
         for value in self.attributes.values():  # Passes call this so often that a generator shows.
             if isinstance(value, Graph):
                 names += value.captures()
@@ -111,8 +111,9 @@ class Graph:
         """The nodes that read each value, each node once."""
         readers: defaultdict[str, list[Node]] = defaultdict(list)
         for node in self.nodes:
-            for name in dict.fromkeys(node.reads()):
-                readers[name].append(node)
+            for name in node.reads():
+                if not (known := readers[name]) or known[-1] is not node:
+                    known.append(node)
         return readers
 
     def read_counts(self) -> Counter[str]:

@@ -9,8 +9,8 @@ from ortlite.graph.ir import Node
 
 def redirect(node: Node, renamed: Mapping[str, str]) -> None:
     """Renames what the node reads, in its subgraphs too."""
-    node.inputs = [renamed.get(name, name) for name in node.inputs]
-    for subgraph in node.subgraphs():
+    node.inputs = [*map(renamed.get, node.inputs, node.inputs)]
+    for subgraph in node.subgraphs() if node.attributes else ():
         for name in subgraph.captures():
             if name in renamed:
                 subgraph.types[renamed[name]] = subgraph.type_of(name)

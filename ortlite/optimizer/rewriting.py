@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -13,14 +13,16 @@ from ortlite.graph.ir import Graph, Node
 from ortlite.optimizer.shape_arithmetic import shape_arithmetic
 
 
-def candidates(graph: Graph) -> list[Node]:
+def candidates(graph: Graph, op_types: Container[str] | None = None) -> list[Node]:
     """The standard nodes that run on the CPU in every run, and are not fused yet."""
-    once = shape_arithmetic(graph)
-    return [
+    nodes = [
         node
         for node in graph.nodes
-        if not (node.domain or node.device != "cpu" or node in once or isinstance(node, FusedNode))
+        if op_types is None or node.op_type in op_types
+        if not (node.domain or node.device != "cpu" or isinstance(node, FusedNode))
     ]
+    once = shape_arithmetic(graph) if nodes else ()
+    return [node for node in nodes if node not in once]
 
 
 def is_dense(name: str, graph: Graph) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from ortlite.graph.fused import FusedNode
@@ -25,9 +23,7 @@ def shape_arithmetic(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if node.domain or node.device != "cpu" or isinstance(node, FusedNode):
             continue
-        operands = (name for name in node.inputs if name and name not in known)
-        reads_shape = node.op_type in SHAPE_READERS
-        if not reads_shape and not all(_is_at_hand(name, node, graph) for name in operands):
+        if node.op_type not in SHAPE_READERS and not _has_operands(node, known, graph):
             continue
         if node.is_random or find_kernel(node) is None:
             continue
@@ -42,8 +38,13 @@ def _is_numeric(name: str, graph: Graph) -> bool:
     return described.kind == "tensor" and described.dtype is not None and described.dtype != object
 
 
-def _is_at_hand(name: str, reader: Node, graph: Graph) -> bool:
-    constant = graph.constants.get(name)
-    if not isinstance(constant, np.ndarray):
-        return False
-    return reader.op_type in _FITTING or math.prod(constant.shape) <= _SMALL
+def _has_operands(node: Node, known: set[str], graph: Graph) -> bool:
+    for name in node.inputs:
+        if not name or name in known:
+            continue
+        constant = graph.constants.get(name)
+        if not isinstance(constant, np.ndarray):
+            return False
+        if constant.size > _SMALL and node.op_type not in _FITTING:
+            return False
+    return True

@@ -68,10 +68,13 @@ def _stacking(
             upper, lower = (slot, other) if start < offset else (other, slot)
             below[upper].append(lower)
         live.append((offset, offset + size, slot))
-    direct = {}
+    direct: dict[int, list[int]] = {}
     for slot in sorted(offsets, key=offsets.__getitem__):
-        implied = set().union(*[below[other] for other in below[slot]])
-        direct[slot] = [other for other in below[slot] if other not in implied]
+        direct[slot], implied = [], set[int]()
+        for other in sorted(below[slot], key=offsets.__getitem__, reverse=True):
+            if other not in implied:
+                direct[slot].append(other)
+                implied.update(below[other])
     return direct
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ortlite.codegen.jit import can_execute
+from ortlite.framework.collector import collector_paused
 from ortlite.framework.device import CPU, Device
 from ortlite.framework.status import Error, StatusCode
 from ortlite.graph.file import Source
@@ -145,9 +146,10 @@ class InferenceSession:
             device=str(device or CPU),
         )
         try:
-            model, kept = read_and_keep(source, self._read_model)
-            executor = Executor(model.graph, settings, profiler)
-            del model  # so that its memory is returned below
+            with collector_paused():
+                model, kept = read_and_keep(source, self._read_model)
+                executor = Executor(model.graph, settings, profiler)
+                del model  # so that its memory is returned below
         except MemoryError as error:
             raise Error(StatusCode.OUT_OF_MEMORY, f"loading ran out of memory: {error}") from None
         self._check_plan(executor, providers)

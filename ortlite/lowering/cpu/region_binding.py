@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortlite.framework.arrays import Array, Shape, owner_of
+from ortlite.framework.collector import collector_paused
 from ortlite.graph.ir import Graph, Node, ValueType
 from ortlite.kernels.cpu.binder import Binder, Binding, checked_view
 from ortlite.lowering.cpu.batch_cut import find_cut
@@ -92,6 +93,7 @@ class RegionBinder:
         self._growths = self._find_growths()
         self.growths = list(self._growths.values())
 
+    @collector_paused()
     def bind(self, inputs: Inputs, mode: Mode, unwanted: frozenset[str]) -> BoundRegion:
         """Outputs that are `unwanted` stay in the workspace, in any layout."""
         graph, binder = self._graph, Binder(self._threads)

@@ -17,9 +17,7 @@ _ROWS_PER_ENTRY = 8  # Beyond this, the row pointer would outweigh the entries.
 def store_weights_by_rows(graph: Graph) -> None:
     emit = Emitter(graph)
     stored: dict[tuple[str, bool], str] = {}  # a graph network's layers share their adjacency
-    for node in candidates(graph):
-        if node.op_type not in ("MatMul", "Gemm"):
-            continue
+    for node in candidates(graph, ("MatMul", "Gemm")):
         for position, flag in enumerate(("transA", "transB")):
             weight = graph.constants.get(name := node.inputs[position])
             if not isinstance(weight, SparseTensor) or weight.ndim != 2:

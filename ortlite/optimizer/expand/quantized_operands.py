@@ -42,8 +42,9 @@ def multiply_codes(graph: Graph) -> None:
             emit.add(node)
         else:
             emit.copy(result, node.outputs[0])
-    graph.nodes = emit.nodes
-    clean_up(graph)
+    if graph.nodes != emit.nodes:
+        graph.nodes = emit.nodes
+        clean_up(graph)
 
 
 def _dequantizes_bytes(node: Node, graph: Graph) -> bool:

@@ -102,13 +102,18 @@ def respell(graph: Graph, spellings: Mapping[tuple[str, str], Spelling]) -> None
     """`spellings` are by domain and operator."""
     if not any((node.domain, node.op_type) in spellings for node in graph.nodes):
         return
-    emit = Speller(graph)
+    emit, has_changed = Speller(graph), False
     for node in graph.nodes:
         spelling = spellings.get((node.domain, node.op_type))
-        if spelling is None or not _replace(node, spelling, emit):
+        if spelling is not None and _replace(node, spelling, emit):
+            has_changed = True
+        elif has_changed:
             emit.add(node)
-    graph.nodes = emit.nodes
-    infer_types(graph)
+        else:
+            emit.nodes.append(node)  # Its facts still hold.
+    if has_changed:
+        graph.nodes = emit.nodes
+        infer_types(graph)
 
 
 def _replace(node: Node, spelling: Spelling, emit: Speller) -> bool:

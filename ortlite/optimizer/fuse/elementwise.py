@@ -50,7 +50,7 @@ def fuse_elementwise(graph: Graph) -> None:
 
 def _fuse(graph: Graph) -> bool:
     """Returns whether it has added Casts."""
-    nodes = [node for node in candidates(graph) if node.op_type in OPERATORS]
+    nodes = candidates(graph, OPERATORS)
     roundings = _roundings(nodes, graph)
     for node in nodes:
         why = "" if node in roundings else why_inexpressible(node, graph)

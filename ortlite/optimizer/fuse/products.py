@@ -12,8 +12,8 @@ from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replac
 def fuse_products(graph: Graph) -> None:
     casts = weight_casts(graph)
     replacements: dict[Node, list[Node]] = {}
-    for node in candidates(graph):
-        if node.op_type not in ("MatMul", "Gemm") or not is_float32(node.inputs, graph):
+    for node in candidates(graph, ("MatMul", "Gemm")):
+        if not is_float32(node.inputs, graph):
             continue
         stored = [casts[name].inputs[0] if name in casts else name for name in node.inputs]
         weight = weight_position(stored, graph)

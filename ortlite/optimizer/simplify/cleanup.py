@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortlite.graph.ir import Graph
+from ortlite.graph.ir import Graph, Node
 from ortlite.optimizer.simplify.dead_code import remove_dead_code
 from ortlite.optimizer.simplify.duplicates import merge_duplicates
 from ortlite.optimizer.simplify.embedding_shapes import measure_indices
@@ -31,9 +31,15 @@ def clean_up(graph: Graph) -> None:
         budget = fold_constants(graph, budget)
         fold_fills(graph)
         fold_branches(graph)
-        if graph.nodes == before:
+        if not any(_may_tell_more(node, graph) for node in set(before).difference(graph.nodes)):
             break
     measure_indices(graph)
     merge_duplicates(graph)
     remove_identities(graph)
     remove_dead_code(graph)
+
+
+def _may_tell_more(folded: Node, graph: Graph) -> bool:
+    """False for a weight that was only transposed: its type and shape were known before."""
+    shape = graph.type_of(folded.outputs[0]).shape if folded.op_type == "Transpose" else None
+    return shape is None or len(shape) < 2

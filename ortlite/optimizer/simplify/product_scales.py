@@ -25,12 +25,12 @@ _LEAST_MILD_SCALE = 1 / 16  # From here to 1, it matters little which operand is
 def move_product_scales(graph: Graph) -> None:
     producers, consumers = _sole_feeders(graph), graph.consumers()
     replacements: dict[Node, list[Node]] = {}
-    for node in candidates(graph):
+    for node in candidates(graph, ("Gemm", "MatMul")):
         if not is_float32(node.inputs, graph):
             continue
         if node.op_type == "Gemm":
             replacements[node] = _then(node, _take_gemm_terms(node, graph), graph)
-        elif node.op_type == "MatMul" and graph.constants.keys().isdisjoint(node.inputs):
+        elif graph.constants.keys().isdisjoint(node.inputs):
             replacements |= _scale_at_source(node.inputs[0], graph, producers, consumers)
             replacements |= _scale_the_queries(node, graph, producers, consumers) or (
                 _scale_at_source(node.inputs[1], graph, producers, consumers)
