@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 
 import pytest
 
@@ -10,6 +11,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
 # The workers fill the cores already, and PyTorch's threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A run starts with no compiled kernels, and its workers and their children share those it makes.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _kernel_cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["ORTLITE_CACHE_DIR"] = _kernel_cache.name
 
 from benchmarks import cache, models
 from tests.support.guards import guard_pages, target  # noqa: F401 (fixtures)

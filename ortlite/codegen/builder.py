@@ -16,7 +16,19 @@ from llvmlite import ir
 
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.target import Target
-from ortlite.codegen.values import F32, I32, I64, POINTER, VOID, Float, Int, Mask, Value, intrinsic
+from ortlite.codegen.values import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Float,
+    Int,
+    Mask,
+    Module,
+    Value,
+    intrinsic,
+)
 
 V = TypeVar("V", bound=Value)
 
@@ -61,7 +73,7 @@ class Code:
     def __init__(self, name: str, target: Target, triple: str) -> None:
         self.target = target
         self.lanes = target.lanes
-        self.module = ir.Module(name)
+        self.module = Module(name)
         self.module.triple = triple
         self.callees: list[Callee] = []
         self.parameters: list[str] = []  # the name of each argument, or ""
@@ -71,10 +83,15 @@ class Code:
         self.builder = ir.IRBuilder(self._start)
         self._arguments = Pointer(self.builder, function.args[0], np.int64, Int)
 
-    def finish(self) -> ir.Module:
+    def finish(self) -> str:
+        """The kernel as LLVM's text."""
         self._stack.branch(self._start)
         self.builder.ret_void()
-        return self.module
+        text = str(self.module)
+        for block in self._start.function.blocks:  # They are in cycles, and would pile up.
+            block.instructions.clear()
+            block.terminator = None
+        return text
 
     def integer(self, name: str = "") -> Int:
         """The next argument, an integer; or the earlier one of that name."""
@@ -196,13 +213,15 @@ class Code:
         words = self.local(len(arguments))
         for position, argument in enumerate(arguments):
             words[position] = argument.address() if isinstance(argument, Pointer) else argument
-        self.call_address(self.constant(kernel.address), words)
+        self.call_address(kernel.address, words)
 
     def call_by_name(self, kernel: Callee, given: Mapping[str, Int | Pointer[Any] | int]) -> None:
         """What `kernel` asks for and is not given, this kernel asks for in turn."""
         self.call(kernel, *[given[n] if n in given else self.integer(n) for n in kernel.parameters])
 
-    def call_address(self, address: Int, arguments: Pointer[Int]) -> None:
+    def call_address(self, address: Int | int, arguments: Pointer[Int]) -> None:
+        if isinstance(address, int):
+            address = Int(self.builder, self.builder.ptrtoint(self.module.pointer_to(address), I64))
         callee = self.builder.inttoptr(address.raw, _KERNEL_TYPE.as_pointer())
         self.builder.call(callee, [arguments.raw])
 

@@ -18,6 +18,7 @@ import numpy as np
 from llvmlite import binding
 
 from ortlite.codegen.builder import Code
+from ortlite.codegen.cache import remembered
 from ortlite.codegen.target import Target, current_target, host_features, host_triple
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.status import Error, StatusCode
@@ -57,7 +58,7 @@ class Kernel:
         with _llvm_lock:
             while _retired:
                 _retired.pop().close()
-            engine = _load(_compile(str(code.finish())))
+            engine = _load(_object_file(code.finish()), code.module.addresses)
             self.address: int = engine.get_function_address(self.name)
         # Not at exit: daemon threads and other exit handlers may still run it, and compile more.
         weakref.finalize(self, _retired.append, engine).atexit = False
@@ -126,8 +127,13 @@ def _check_execution() -> None:
         ) from error
 
 
+def _object_file(text: str) -> bytes:
+    recipe = binding.llvm_version_info, host_triple(), *_processor()
+    return remembered(f"{recipe}\n{text}", lambda: _compile(text))
+
+
 def _compile(text: str) -> bytes:
-    """An object file. In a context of its own, the module leaves nothing behind."""
+    """In a context of its own, the module leaves nothing behind."""
     machine, passes = _compiler()
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -138,9 +144,14 @@ def _compile(text: str) -> bytes:
 
 
 @functools.cache
+def _processor() -> tuple[str, str]:
+    features = (("+" if on else "-") + name for name, on in host_features().items())
+    return binding.get_host_cpu_name(), ",".join(features)
+
+
+@functools.cache
 def _compiler() -> tuple[Any, Any]:
-    features = ",".join(("+" if on else "-") + name for name, on in host_features().items())
-    machine = _host().create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)
+    machine = _host().create_target_machine(*_processor(), opt=2, jit=True)
     passes = binding.create_new_module_pass_manager()
     # Kernels are vectorised and unrolled as written; all that they need is registers.
     passes.add_sroa_pass()
@@ -148,10 +159,12 @@ def _compiler() -> tuple[Any, Any]:
     return machine, passes
 
 
-def _load(object_file: bytes) -> Any:
+def _load(object_file: bytes, addresses: Mapping[str, int]) -> Any:
     """An engine owns its machine, which would grow by 750 KB if it did the compiling itself."""
     machine = _host().create_target_machine(jit=True)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    for name, address in addresses.items():  # The next kernel gives the names other meanings.
+        binding.add_symbol(name, address)
     engine.add_object_file(binding.ObjectFileRef.from_data(object_file))
     engine.finalize_object()
     return engine

@@ -134,7 +134,7 @@ class Pointer(Value, Generic[N]):
             operands = [packed.raw, packed.coerce(0.0), mask]
             name = "x86.avx512.mask.expand.v16f32"
             return packed.like(intrinsic(builder, name, packed.raw.type, operands))
-        table = builder.inttoptr(I64(address_of(_expansions(lanes))), POINTER)
+        table = builder.module.pointer_to(address_of(_expansions(lanes)))
         row = Pointer(builder, table, np.int32, Int) + bits * lanes
         picks, packed = row.load(lanes), self.load(lanes)
         if lanes == 8 and target.has("avx2"):

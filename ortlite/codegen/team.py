@@ -237,7 +237,7 @@ def _take_task(code: Code, board: Pointer[Int], thread: Int) -> Int:
 
 def _yield_processor(code: Code, ignored: Pointer[Int]) -> None:
     """With more threads than cores, the one that is being waited for needs this core."""
-    code.call_address(code.constant(_yield_address()), ignored)
+    code.call_address(_yield_address(), ignored)
 
 
 @functools.cache

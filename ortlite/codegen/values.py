@@ -16,6 +16,21 @@ F64, POINTER, VOID = ir.DoubleType(), ir.PointerType(), ir.VoidType()
 _FLOAT_FLAGS = ("contract",)
 
 
+class Module(ir.Module):  # type: ignore[misc]
+    """Its text has a name for each address, so that it is the same in every process."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.addresses: dict[str, int] = {}
+
+    def pointer_to(self, address: int) -> Any:
+        name = f"ortlite.address.{len(self.addresses)}"
+        self.addresses[name] = address
+        symbol = ir.GlobalVariable(self, ir.ArrayType(I1, 0), name)
+        symbol.type = POINTER
+        return symbol
+
+
 def intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Sequence[Any]) -> Any:
     """Call `llvm.<name>`, declaring it at its first use."""
     name = f"llvm.{name}"

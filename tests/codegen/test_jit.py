@@ -138,7 +138,7 @@ def test_a_wait_loop_pauses_as_the_triple_has_it(triple, instruction):
     code = Code("wait", NEON, triple)
     code.pause()
     machine = binding.Target.from_triple(triple).create_target_machine()
-    assert instruction in machine.emit_assembly(binding.parse_assembly(str(code.finish())))
+    assert instruction in machine.emit_assembly(binding.parse_assembly(code.finish()))
 
 
 def test_kernels_outlive_exit_handlers():

@@ -152,7 +152,7 @@ def test_the_tiles_compile_for_other_processors(name, triple, features, instruct
 
     def assembly(write, _, *variant):
         write(code := Code(write.__name__, tiling, triple), *variant)
-        return machine.emit_assembly(binding.parse_assembly(str(code.finish())))
+        return machine.emit_assembly(binding.parse_assembly(code.finish()))
 
     traits = Traits(8, 8, I8, 1.0, Zeros.PRUNED)
     present = dict.fromkeys(features.split(), True)

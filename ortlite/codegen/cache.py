@@ -1,0 +1,84 @@
+"""Compiled kernels on disk, so that a later process need not compile them.
+
+A file is named by the hash of all that went into it, so none is ever stale. The cache is only a
+short cut: whatever cannot be read, trusted or written is compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+FOLDER_VARIABLE = "ORTLITE_CACHE_DIR"
+
+_MOST_FILES = 4096  # of about 4 KB each
+_TRIM_EVERY = 256  # files that this process writes
+_SEAL_BYTES = hashlib.sha256().digest_size
+_written = itertools.count()
+
+
+def remembered(source: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives. `source` must hold everything that this depends on."""
+    if (folder := _folder()) is None:
+        return make()
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.kernel"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if _is_private(path) and stored == _sealed(path, content := stored[_SEAL_BYTES:]):
+            return content
+    content = make()
+    with contextlib.suppress(OSError):
+        if next(_written) % _TRIM_EVERY == 0:
+            _trim(folder)
+        _write(path, _sealed(path, content))
+    return content
+
+
+def _folder() -> Path | None:
+    chosen = os.environ.get(FOLDER_VARIABLE)
+    root = chosen if chosen is not None else platformdirs.user_cache_dir("ortlite", appauthor=False)
+    if not root or (chosen is None and not Path(root).is_absolute()):  # There may be no home.
+        return None
+    try:
+        folder = Path(root).expanduser() / "kernels"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return folder if _is_private(folder) else None
+    except (OSError, RuntimeError):
+        return None
+
+
+def _is_private(path: Path) -> bool:
+    """Whoever can write there can run code in this process. Windows has no such modes."""
+    if sys.platform == "win32":
+        return True
+    status = path.stat()
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _sealed(path: Path, content: bytes) -> bytes:
+    """LLVM would load a file that was cut short, changed or renamed, and crash."""
+    return hashlib.sha256(path.name.encode() + content).digest() + content
+
+
+def _write(path: Path, content: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(path.suffix, dir=path.parent)
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(content)
+    Path(partial).replace(path)
+
+
+def _trim(folder: Path) -> None:
+    """The older half goes when it is full, with any files that were left partial."""
+    files = list(folder.glob("*.kernel"))
+    if len(files) >= _MOST_FILES:
+        for path in sorted(files, key=os.path.getmtime)[: -_MOST_FILES // 2]:
+            path.unlink(missing_ok=True)
