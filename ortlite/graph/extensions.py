@@ -1,4 +1,4 @@
-"""What inference knows of the operators in decoders that onnx has no schema for."""
+"""What inference knows of the operators that onnx has no schema for."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ def _skip_normalization(x: Operands) -> list[Facts]:
 _RULES: dict[tuple[str, str], Callable[[Operands], list[Facts]]] = {
     ("", "SimplifiedLayerNormalization"): lambda x: [_typed_like(x, 1, Operands.shape)],
     (INTERNAL, "AppendToCache"): lambda x: [_typed_like(x, 1, _appended)],
+    (INTERNAL, "DynamicScale"): lambda x: [_typed_like(x, 0, lambda _: (2,))],
     (_MICROSOFT, "GatherBlockQuantized"): lambda x: [_typed_like(x, 2, _rows)],
     (_MICROSOFT, "GroupQueryAttention"): lambda x: [
         _typed_like(x, 0, shape) for shape in (_attended, None, None)

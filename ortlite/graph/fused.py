@@ -20,6 +20,7 @@ class Work(enum.Enum):
     ATTENTION = enum.auto()  # as PRODUCT; `expression` of that; its product with the last input
     LOOKUP = enum.auto()  # the rows of a constant table at the second input's indices, as float32
     CONVERSION = enum.auto()  # the input in the result's element type
+    DYNAMIC_SCALE = enum.auto()  # `head`: the scale and zero point that fit the input to uint8
     # `head`, a MatMulInteger or ConvInteger of codes, a constant weight and the codes' zero point,
     # with any Add of int32 biases that follows it in `origin`; as float32, `epilogue`. A float32
     # input stands for its Cast to the head's type.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,22 @@ class Emitter:
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         version = _LATER_OPERATORS.get(op_type, OPSET)
         self.add(Node(op_type, names, [output], attributes, version=version, name=output))
+        return output
+
+    def node(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        written_as: str = "",
+        version: int = 1,
+    ) -> str:
+        """Add a node that the emitter's opset lacks."""
+        output = self.graph.fresh_name(f"{self.stem}/{op_type}")
+        node = Node(op_type, list(inputs), [output], dict(attributes), domain, version, output)
+        node.written_as = written_as
+        self.add(node)
         return output
 
     def biased(self, x: str, *biases: str) -> str:

@@ -17,7 +17,7 @@ from ortlite.optimizer.expand.relay import lower_relay
 from ortlite.optimizer.fuse.attention import fuse_attention
 from ortlite.optimizer.fuse.conversions import fuse_conversions, fuse_lookups
 from ortlite.optimizer.fuse.elementwise import fuse_elementwise
-from ortlite.optimizer.fuse.integer_products import fuse_integer_products
+from ortlite.optimizer.fuse.integer_products import fuse_dynamic_scales, fuse_integer_products
 from ortlite.optimizer.fuse.low_bits import fuse_low_bits
 from ortlite.optimizer.fuse.products import fuse_products
 from ortlite.optimizer.fuse.windows import fuse_windows
@@ -90,6 +90,7 @@ FUSE = (
     Pass(move_product_scales, needs=State.LEAN, gives=State.BARE_GEMMS),
     Pass(fuse_products, needs=State.BARE_GEMMS, gives=State.PRODUCTS, spoils=State.LEAN),
     Pass(fuse_integer_products, needs=State.FOLDED, spoils=State.LEAN),
+    Pass(fuse_dynamic_scales),
     Pass(fuse_windows, needs=State.FOLDED, gives=State.WINDOWS, spoils=State.LEAN),
     Pass(fuse_low_bits, needs=State.FOLDED, spoils=State.LEAN),
     Pass(remove_dead_code, gives=State.LEAN),

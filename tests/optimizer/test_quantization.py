@@ -241,4 +241,4 @@ def test_dynamic_quantize_of_nothing():
     model = make_model(
         [node("DynamicQuantizeLinear", "x", outputs)], {"x": ("f", ["n", 3])}, outputs
     )
-    check(model, feeds, [np.zeros((0, 3), np.uint8), np.float32(1), np.uint8(0)])
+    check(model, feeds, [np.zeros((0, 3), np.uint8), np.float32(1), np.uint8(0)], lowered=False)

@@ -11,6 +11,7 @@ import numpy as np
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import dtype_of
 from ortlite.framework.rounding import divide_up
+from ortlite.graph.extensions import INTERNAL
 from ortlite.kernels.numpy.casts import convert
 from ortlite.kernels.numpy.common import normalize_axis, spread
 from ortlite.kernels.numpy.convolution import conv
@@ -62,11 +63,18 @@ def dequantize_linear(
     return combine(lambda values, by: convert(values * by, dtype), steps, factors)
 
 
+@kernel("DynamicScale", domain=INTERNAL)
+def dynamic_scale(x: Array) -> Array:
+    """DynamicQuantizeLinear's scale and zero point, as two float32 values."""
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = np.float32((high - low) / 255 if high != low else 1)
+    return np.array([scale, np.rint((0 - low) / scale).clip(0, 255)], np.float32)
+
+
 @kernel("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Array) -> tuple[Array, Array, Array]:
-    low, high = x.min(initial=0), x.max(initial=0)
-    scale = np.asarray((high - low) / 255 if high != low else 1, np.float32)
-    zero_point = _requantize(-low / scale, np.zeros((), np.uint8))
+    scale, steps = map(np.asarray, dynamic_scale(x))
+    zero_point = _requantize(steps, np.zeros((), np.uint8))
     return _requantize(x / scale, zero_point), scale, zero_point
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.cpu.elementwise.dynamic_scale import DynamicScale
 from ortlite.kernels.cpu.elementwise.operation import Elementwise
 from ortlite.kernels.cpu.layout.conversions import Conversion, Lookup
 from ortlite.kernels.cpu.operation import KernelNode, Operation
@@ -111,6 +112,8 @@ class _Lowering:
                 return _with_epilogue(_window(node), node)
             case Work.LOOKUP, None:
                 return Lookup(*map(self._dtype, node.inputs))
+            case Work.DYNAMIC_SCALE, None:
+                return DynamicScale()
             case Work.CONVERSION, None:
                 return Conversion(*map(self._dtype, node.inputs + node.outputs))
         assert node.expression is not None

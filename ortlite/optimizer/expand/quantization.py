@@ -18,6 +18,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.element_types import code_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import Error
+from ortlite.graph.extensions import INTERNAL
 from ortlite.graph.ir import Constant, Graph, Node
 from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.numpy.quantized import (
@@ -114,18 +115,29 @@ class _Lowering:
 
     def quantize_dynamically(self, node: Node) -> None:
         emit, (x,), (y, y_scale, y_zero_point) = self.emit, node.inputs, node.outputs
-        low = high = x
+        spell = self._scale_in_one_node if self._keeps_integers else self._scale_in_basic_nodes
+        scale, zero_point = spell(x)
+        emit.copy(scale, y_scale)
+        self._define(y_zero_point, zero_point)
+        codes = emit("Add", emit("Round", emit("Div", x, scale)), zero_point)
+        self._saturate(codes, y)
+
+    def _scale_in_one_node(self, x: str) -> tuple[str, str]:
+        _require(self._dtype(x) == _FLOAT32)
+        pair = self.emit.node(INTERNAL, "DynamicScale", [x], {}, "DynamicQuantizeLinear")
+        scale, zero_point = (self.emit("Gather", pair, np.array(n, np.int64)) for n in (0, 1))
+        return scale, zero_point
+
+    def _scale_in_basic_nodes(self, x: str) -> tuple[str, str]:
+        emit, low, high = self.emit, x, x
         for axis in reversed(range(self._rank(x))):  # One axis at a time is what fuses.
             low, high = emit("ReduceMin", low, axes=[axis]), emit("ReduceMax", high, axes=[axis])
         scalar = np.empty(0, np.int64)
         low = emit("Min", emit("Reshape", low, scalar), 0)
         span = emit("Sub", emit("Max", emit("Reshape", high, scalar), 0), low)
         scale = emit("Where", emit("LessOrEqual", span, 0), 1, emit("Div", span, _SPAN))
-        zero_point = emit("Clip", emit("Round", emit("Div", emit("Sub", 0, low), scale)), 0, _SPAN)
-        emit.copy(scale, y_scale)
-        self._define(y_zero_point, zero_point)
-        codes = emit("Add", emit("Round", emit("Div", x, scale)), zero_point)
-        self._saturate(codes, y)
+        steps = emit("Round", emit("Div", emit("Sub", 0, low), scale))
+        return scale, emit("Clip", steps, 0, _SPAN)
 
     def integer_product(self, node: Node) -> None:
         a, b, a_zero_point, b_zero_point = (*node.inputs, "", "")[:4]

@@ -32,22 +32,6 @@ class Speller(Emitter):
             self.facts[name] = Facts.of_constant(self.graph.constants[name])
         self.facts.update(zip(node.outputs, infer_node(node, self.facts), strict=True))
 
-    def node(
-        self,
-        domain: str,
-        op_type: str,
-        inputs: Sequence[str],
-        attributes: Mapping[str, Any],
-        written_as: str = "",
-        version: int = 1,
-    ) -> str:
-        """Add a node that the emitter's opset lacks."""
-        output = self.graph.fresh_name(f"{self.stem}/{op_type}")
-        node = Node(op_type, list(inputs), [output], dict(attributes), domain, version, output)
-        node.written_as = written_as
-        self.add(node)
-        return output
-
     def dtype(self, name: str) -> np.dtype[Any] | None:
         return self.facts[name].type.dtype if name else None
 

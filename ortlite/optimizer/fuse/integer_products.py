@@ -1,12 +1,19 @@
-"""Makes each product of 8-bit codes and a constant weight the start of a fused node."""
+"""Makes each product of 8-bit codes and a constant weight the start of a fused node.
+
+The search for the scale of those codes is a fused node too.
+"""
 
 from __future__ import annotations
+
+from collections import ChainMap
 
 import numpy as np
 
 from ortlite.framework.arrays import Array
+from ortlite.graph.extensions import INTERNAL
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
+from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.sparse.entries import dense
 from ortlite.optimizer.expand.integer_operands import suits_integers
 from ortlite.optimizer.fuse.fusion import fused
@@ -47,9 +54,23 @@ def fuse_integer_products(graph: Graph) -> None:
     replace(graph, replacements)
 
 
+def fuse_dynamic_scales(graph: Graph) -> None:
+    replacements: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if node.op_type != "DynamicScale" or node.domain != INTERNAL:
+            continue
+        prepare(node)
+        if is_dense(node.inputs[0], graph) and is_float32(node.inputs, graph):
+            replacements[node] = [
+                search := fused(Work.DYNAMIC_SCALE, node, [node], node.inputs, graph)
+            ]
+            search.op_type = "DynamicQuantizeLinear"
+    replace(graph, replacements)
+
+
 def integer_parameters(node: FusedNode, graph: Graph) -> tuple[Array, Array | None]:
     """The zero points of its weight, and its biases."""
-    constants = graph.constants | node.literals
+    constants = ChainMap(node.literals, graph.constants)
     _, weight, _, zero_points = (*node.head.inputs, "", "")[:4]
     zeros = dense(constants[zero_points]) if zero_points else np.zeros((), constants[weight].dtype)
     after = node.origin[node.origin.index(node.head) + 1 :]
