@@ -6,7 +6,7 @@ from scipy import special
 
 import ortlite
 from tests.support.models import assert_same, make_model, node
-from tests.support.twins import any_shape, kernels
+from tests.support.twins import any_shape, check_twin, kernels
 
 pytestmark = pytest.mark.usefixtures("guard_pages", "target")
 
@@ -80,6 +80,48 @@ def test_a_hidden_key_that_is_not_finite_still_counts(name, value, flipped):
     by_key = feeds["k"].transpose(0, 2, 1) if name == "k" else feeds["v"]
     by_key[0, 204, -1] = by_key[1, 93, 0] = value
     check(feeds, flipped=flipped)
+
+
+@pytest.mark.parametrize("shown", [1, 90, 91, 96, 97, 199, 200])
+@pytest.mark.parametrize("queries", [1, 21])
+def test_padding_that_starts_anywhere(shown, queries):
+    feeds = operands()
+    feeds["mask"] = feeds["mask"][:, :queries]
+    feeds["mask"][:, :, shown:] = LOWEST
+    check(feeds)
+
+
+@pytest.mark.parametrize(("query", "key"), [(2.0**110, 2.0**10), (2.0**10, 2.0**110)])
+def test_a_score_that_outweighs_its_mask(query, key):
+    feeds = operands(depth=2)
+    feeds["mask"][:, :, 100:] = -(2.0**119)
+    feeds["q"][:, :, 0] = feeds["k"][:, 0] = 0
+    feeds["q"][0, 20, 0], feeds["k"][0, 0, 203] = query, key
+    check(feeds)
+
+
+def test_a_query_to_which_every_key_is_hidden_takes_the_least_hidden():
+    feeds = operands()
+    feeds["mask"][:, :, 100:] = feeds["mask"][0, 20] = LOWEST
+    feeds["mask"][0, 20, 150] = LOWEST / 2
+    check(feeds)
+
+
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        [node("Mul", "raw raw", "square"), node("Mul", "square mask", "scores")],
+        [node("Abs", "raw", "size"), node("Mul", "size mask", "scores")],
+        [node("Mul", "raw mask", "scores")],
+    ],
+)
+def test_a_mask_that_buries_only_large_scores(scoring):
+    feeds = operands()
+    feeds["mask"][:, :, 100:], feeds["k"][:, :, 150:] = -(2.0**20), 0
+    nodes = [node("MatMul", "q k", "raw"), *scoring, *SOFTMAX, node("MatMul", "p v")]
+    feeds |= {name: np.round(feeds[name]) for name in "qk"}
+    rows = check_twin(make_model(nodes, any_shape(feeds)), feeds, rtol=2e-5, atol=2e-5)
+    assert kernels(rows) == ["Attention"]
 
 
 def undefined_rows():

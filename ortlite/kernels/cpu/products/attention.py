@@ -30,10 +30,10 @@ from ortlite.kernels.cpu.products.multiply import (
     scratch_bytes,
     strided_factor,
 )
+from ortlite.kernels.cpu.products.scores import Adjustment
 from ortlite.kernels.cpu.products.softmax_attention import (
     OWN_ROWS,
     SoftmaxKind,
-    adjust_scores,
     softmax_attention,
     softmax_kind,
 )
@@ -138,11 +138,10 @@ class Attention(Operation):
         )
         return result
 
-    def _adjustment(self, masks: Sequence[Tile]) -> tuple[tuple[Term, ...], tuple[bool, ...]]:
-        """What is done to the scores, and whether each mask varies along the lanes."""
+    def _adjustment(self, masks: Sequence[Tile]) -> Adjustment:
         epilogue = self._scores.epilogue
         terms = epilogue.expression.terms if epilogue else (Term("operand"),)
-        return terms, tuple([tile.lane_stride != 0 for tile in masks])
+        return Adjustment(terms, tuple([tile.lane_stride != 0 for tile in masks]))
 
     def _score_arguments(self, binder: Binder, masks: Sequence[Tile]) -> dict[str, Argument]:
         epilogue = self._scores.epilogue
@@ -192,8 +191,8 @@ class Attention(Operation):
             "values_stride": values.row_stride,
             **self._score_arguments(binder, mask_tiles),
         }
-        adjust = adjust_scores(*self._adjustment(mask_tiles))
-        kernel, filler = softmax_attention(adjust, kind), copying_filler(queries)
+        kernel = softmax_attention(self._adjustment(mask_tiles), kind)
+        filler = copying_filler(queries)
         assert filler.kernel is not None
         # Its report on inf and NaN is of no use here, and is overwritten.
         filling = [0, depth, copied.address, tiling.lanes, own.address, *filler.arguments]

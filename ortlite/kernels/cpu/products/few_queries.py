@@ -15,7 +15,8 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.framework.rounding import round_up
-from ortlite.kernels.cpu.products.softmax_attention import LOWEST, SoftmaxKind, evaluate
+from ortlite.kernels.cpu.products.scores import evaluate
+from ortlite.kernels.cpu.products.softmax_attention import LOWEST, SoftmaxKind
 from ortlite.kernels.cpu.products.tiles import lane_totals
 from ortlite.kernels.cpu.tiling import ITEM, LINE
 from ortlite.plan.expression import Term

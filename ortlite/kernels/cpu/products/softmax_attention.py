@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.functions import EXP_IS_ZERO, exp_of_negative
-from ortlite.codegen.jit import Kernel, generated
+from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
 from ortlite.kernels.cpu.products.non_finite import Witness
+from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment, adjust_scores
 from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, call_strided_tile
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
@@ -26,6 +26,11 @@ from ortlite.plan.expression import Term
 _TOGETHER = 4  # exponentials, so that no step of one waits for the step before
 OWN_ROWS = 3 + BLOCK + SPARE_ROWS  # of scratch: see _Task
 LOWEST = float(np.finfo(np.float32).min)
+
+# An element that does not overflow when multiplied by this is under 2**29. Any score of such
+# elements is moderate, and a mask buries a key if it takes every such score below _BURIED.
+_IMMODERATE, _MODERATE_SCORES, _BURIED = 2.0**100, (-(2.0**90), 2.0**90), -(2.0**100)
+_FEWEST_BURIED = 6  # To score fewer is quicker than to check them.
 
 SoftmaxKind: TypeAlias = Literal["plain", "guarded"]
 
@@ -52,7 +57,17 @@ class _Matrix:
     def __init__(self, code: Code, name: str) -> None:
         self.start, self.width = code.floats(name=name), code.integer(f"{name}_width")
         self.key_stride = code.integer(f"{name}_key_stride")
-        self.stride = code.integer(f"{name}_stride")
+        self.stride, self._code = code.integer(f"{name}_stride"), code
+
+    def show(self, witness: Witness, first: Int, count: Int, times: float = 1.0) -> None:
+        """Some keys' elements. If none are adjacent, it sees NaN: to read them would not pay."""
+        code, along_keys = self._code, self.key_stride.equals(1)
+        is_adjacent = along_keys | self.stride.equals(1)
+        witness.see([code.vector(0.0).where(is_adjacent, math.nan)])
+        start = self.start + first * self.key_stride
+        step = self.stride.where(along_keys, self.key_stride)
+        with code.when(is_adjacent), code.loop(0, self.width.where(along_keys, count)) as line:
+            witness.see_all(start + line * step, count.where(along_keys, self.width), times)
 
 
 class _Task:
@@ -66,8 +81,8 @@ class _Task:
         self.peaks, self.earlier_peaks, self.totals = (own + row * PANEL for row in range(3))
         self.scores = own + 3 * PANEL
 
-    def vectors(self) -> Iterator[Int]:
-        with self.code.loop(0, self.lanes, self.code.lanes) as lane:
+    def vectors(self, lanes: Int | int | None = None) -> Iterator[Int]:
+        with self.code.loop(0, self.lanes if lanes is None else lanes, self.code.lanes) as lane:
             yield lane
 
     def load(self, start: Pointer[Float]) -> Float:
@@ -83,50 +98,24 @@ class _Task:
 
 
 @generated
-def softmax_attention(code: Code, adjust: Kernel, kind: SoftmaxKind) -> None:
-    """`adjust` is an `adjust_scores`, whose own arguments this takes too."""
+def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> None:
+    """It takes the arguments of an `Adjuster` too."""
     task, key_count = _Task(code), code.integer("key_count")
-    keys, values = task.keys, task.values
-
     for lane in task.vectors():
         (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN
         (task.totals + lane).store(code.vector(0.0))
-        with code.loop(0, values.width) as row:
+        with code.loop(0, task.values.width) as row:
             (task.sums + row * PANEL + lane).store(code.vector(0.0))
-    with code.loop(0, key_count, BLOCK) as first:
-        count = (key_count - first).at_most(BLOCK)
-        with code.loop(0, keys.width, BLOCK) as feature:
-            call_strided_tile(
-                code,
-                lanes=task.lanes,
-                block_number=feature,
-                features=(keys.width - feature).at_most(BLOCK),
-                slice=task.queries + feature * PANEL,
-                sums=task.scores,
-                rows=count,
-                values=keys.start + (first * keys.key_stride + feature * keys.stride),
-                row_stride=keys.key_stride,
-                depth_stride=keys.stride,
-            )
-        for lane in task.vectors():
-            (task.earlier_peaks + lane).store(task.load(task.peaks + lane))
-        places = {"scores": task.scores, "peaks": task.peaks}
-        code.call_by_name(adjust, {**places, "first": first, "count": count})
-        count = _keys_that_count(task, first, count)
-        with code.when(count > 0):
-            _exponentiate(task, count)
-            call_strided_tile(
-                code,
-                lanes=task.lanes,
-                block_number=1,
-                features=count,
-                slice=task.scores,
-                sums=task.sums,
-                rows=values.width,
-                values=values.start + first * values.key_stride,
-                row_stride=values.stride,
-                depth_stride=values.key_stride,
-            )
+    done = code.variable(code.constant(0))
+    with code.repeat() as leave:
+        first = done.get()
+        leave(first >= key_count)
+        count = scored = (key_count - first).at_most(BLOCK)
+        if adjustment.along_lanes and adjustment.is_monotonic:
+            count, scored = _next_keys(task, adjustment, first, count)
+        with code.when(scored > 0):
+            _attend(task, adjustment, first, scored)
+        done.set(first + count)
     for lane in task.vectors():
         total = task.load(task.totals + lane)
         task.scale_sums(lane, 1.0 / total)
@@ -134,12 +123,82 @@ def softmax_attention(code: Code, adjust: Kernel, kind: SoftmaxKind) -> None:
             _replace_undefined(task, lane, ~(total > 0.0), key_count)
 
 
+def _attend(task: _Task, adjustment: Adjustment, first: Int, count: Int) -> None:
+    code, keys, values = task.code, task.keys, task.values
+    with code.loop(0, keys.width, BLOCK) as feature:
+        call_strided_tile(
+            code,
+            lanes=task.lanes,
+            block_number=feature,
+            features=(keys.width - feature).at_most(BLOCK),
+            slice=task.queries + feature * PANEL,
+            sums=task.scores,
+            rows=count,
+            values=keys.start + (first * keys.key_stride + feature * keys.stride),
+            row_stride=keys.key_stride,
+            depth_stride=keys.stride,
+        )
+    for lane in task.vectors():
+        (task.earlier_peaks + lane).store(task.load(task.peaks + lane))
+    places = {"scores": task.scores, "peaks": task.peaks}
+    code.call_by_name(adjust_scores(adjustment), {**places, "first": first, "count": count})
+    count = _keys_that_count(task, first, count)
+    with code.when(count > 0):
+        _exponentiate(task, count)
+        call_strided_tile(
+            code,
+            lanes=task.lanes,
+            block_number=1,
+            features=count,
+            slice=task.scores,
+            sums=task.sums,
+            rows=values.width,
+            values=values.start + first * values.key_stride,
+            row_stride=values.stride,
+            depth_stride=values.key_stride,
+        )
+
+
+def _next_keys(task: _Task, adjustment: Adjustment, first: Int, most: Int) -> tuple[Int, Int]:
+    """How many keys to take, and how many of those need scores: all, or none.
+
+    Last keys that a mask buries are left for a block of their own. That needs no scores once every
+    query has met a key which is not buried, if no operand is huge, inf or NaN.
+    """
+    code, adjuster = task.code, Adjuster(task.code, adjustment)
+    shown = code.variable(most)
+    with code.repeat() as leave:
+        leave(shown.get().equals(0))
+        adjuster.go_to(first + shown.get() - 1)
+        for lane in task.vectors(task.lanes if any(adjustment.along_lanes) else 1):
+            edge = code.first_lanes(task.lanes - lane)
+            low, high = (adjuster.adjusted(code.vector(x), lane, edge) for x in _MODERATE_SCORES)
+            leave(task.any_query(~((low < _BURIED) & (high < _BURIED)), lane))
+        shown.set(shown.get() - 1)
+
+    is_cut = (shown.get() > 0) & (most - shown.get() >= _FEWEST_BURIED)
+    count = shown.get().where(is_cut, most)
+    scored = code.variable(count)
+    with code.when(shown.get().equals(0)):
+        witness = Witness(code)
+        for matrix in (task.keys, task.values):
+            matrix.show(witness, first, count, times=_IMMODERATE)
+        for lane in task.vectors():
+            edge = code.first_lanes(task.lanes - lane)
+            has_no_peak = edge & (task.load(task.peaks + lane) < _BURIED / 2)
+            witness.see([code.vector(math.nan).where(has_no_peak, 0.0)])
+        with code.loop(0, task.keys.width) as row:
+            witness.see_all(task.queries + row * PANEL, task.lanes, times=_IMMODERATE)
+        scored.set(count.where(witness.suspects(), 0))
+    return count, scored.get()
+
+
 def _keys_that_count(task: _Task, first: Int, count: Int) -> Int:
-    """`count`, less the last keys if their weights are all 0, as under a padding or causal mask.
+    """`count`, less the last keys if their weights are all 0, as under a milder mask.
 
     They do count if a value of theirs is inf or NaN, since 0 times that is NaN.
     """
-    code, values = task.code, task.values
+    code = task.code
     kept = code.variable(count)
     with code.repeat() as leave:
         leave(kept.get().equals(0))
@@ -147,15 +206,8 @@ def _keys_that_count(task: _Task, first: Int, count: Int) -> Int:
             score = task.load(task.scores + (kept.get() - 1) * PANEL + lane)
             leave(task.any_query(~(score - task.load(task.peaks + lane) < EXP_IS_ZERO), lane))
         kept.set(kept.get() - 1)
-
-    dropped, along_keys = count - kept.get(), values.key_stride.equals(1)
-    with code.when(~along_keys & ~values.stride.equals(1)):
-        kept.set(count)
     with code.when(kept.get() < count):
-        start, witness = values.start + (first + kept.get()) * values.key_stride, Witness(code)
-        step = values.stride.where(along_keys, values.key_stride)
-        with code.loop(0, values.width.where(along_keys, dropped)) as line:
-            witness.see_all(start + line * step, dropped.where(along_keys, values.width))
+        task.values.show(witness := Witness(code), first + kept.get(), count - kept.get())
         kept.set(count.where(witness.suspects(), kept.get()))
     return kept.get()
 
@@ -198,51 +250,3 @@ def _replace_undefined(task: _Task, lane: Int, undefined: Mask, key_count: Int) 
             total.set(total.get() + (weight * value).widened())
         sums = task.sums + row * PANEL + lane
         sums.store(code.vector(total.get().narrowed()).where(undefined, task.load(sums)))
-
-
-@generated
-def adjust_scores(code: Code, terms: tuple[Term, ...], along_lanes: tuple[bool, ...]) -> None:
-    """Apply an expression to the scores of a block of keys, and raise the peaks to them.
-
-    Its other operands, the masks, each vary `along_lanes` or do not.
-    """
-    scores, peaks = code.floats(name="scores"), code.floats(name="peaks")
-    first, count, lanes = code.integer("first"), code.integer("count"), code.integer("lanes")
-    table = code.floats(name="literals")
-    literals = {t.number: code.vector(table[t.number]) for t in terms if t.name == "literal"}
-    masks = [
-        (code.floats(name=f"mask_{n}"), code.integer(f"mask_{n}_stride"), varies)
-        for n, varies in enumerate(along_lanes)
-    ]
-    most = code.target.registers // 8 if len(terms) <= 16 else 1
-
-    with code.loop(0, lanes, most * code.lanes) as lane:
-        for vectors, last in code.vector_counts((lanes - lane).at_most(most * code.lanes), most):
-            starts = [lane + n * code.lanes for n in range(vectors)]
-            highest = [code.variable((peaks + at).load(code.lanes)) for at in starts]
-            with code.loop(0, count) as row:
-                rows = [(start + (first + row) * stride, varies) for start, stride, varies in masks]
-                same = [None if varies else code.vector(start[0]) for start, varies in rows]
-                for at, peak in zip(starts, highest, strict=True):
-                    place, edge = scores + row * PANEL + at, last if at is starts[-1] else None
-                    operands = [place.load(code.lanes)]
-                    for (start, _), value in zip(rows, same, strict=True):
-                        operands += [
-                            (start + at).load(code.lanes, edge) if value is None else value
-                        ]
-                    score = evaluate(terms, operands, literals)
-                    if len(terms) > 1:
-                        place.store(score)
-                    peak.set(peak.get().at_least(score))
-            for at, peak in zip(starts, highest, strict=True):
-                (peaks + at).store(peak.get())
-
-
-def evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:
-    known: list[Any] = []
-    for name, arguments, attributes, number in terms:
-        if name in ("operand", "literal"):
-            known.append(operands[number] if name == "operand" else literals[number])
-        else:
-            known.append(FORMULAS[name](*[known[each] for each in arguments], **dict(attributes)))
-    return known[-1]

@@ -1,0 +1,98 @@
+"""What attention does to its scores before the Softmax: it scales and masks them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ortlite.codegen.builder import Code
+from ortlite.codegen.jit import generated
+from ortlite.codegen.values import Float, Int, Mask
+from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
+from ortlite.kernels.cpu.tiling import PANEL
+from ortlite.plan.expression import Term
+
+# For each function, the arguments in which it only rises or only falls.
+_MONOTONIC = dict.fromkeys(["Add", "Sub", "Mul", "product"], (0, 1)) | {
+    "Div": (0,),
+    "Neg": (0,),
+    "Where": (1, 2),
+}
+
+
+class Adjustment(NamedTuple):
+    """An expression of the score and of masks, each of which varies `along_lanes` or does not."""
+
+    terms: tuple[Term, ...]
+    along_lanes: tuple[bool, ...]
+
+    @property
+    def is_monotonic(self) -> bool:
+        """Whether the results for two scores enclose those for all scores between them."""
+        follows: list[bool] = []
+        for name, arguments, _, number in self.terms:
+            places = [place for place, argument in enumerate(arguments) if follows[argument]]
+            if len(places) > 1 or not set(places) <= set(_MONOTONIC.get(name, ())):
+                return False
+            follows.append(bool(places) or (name, number) == ("operand", 0))
+        return True
+
+
+class Adjuster:
+    """The arguments of an Adjustment, with queries along the lanes."""
+
+    def __init__(self, code: Code, adjustment: Adjustment) -> None:
+        self._code, self._terms = code, adjustment.terms
+        table = code.floats(name="literals")
+        numbers = (term.number for term in self._terms if term.name == "literal")
+        self._literals = {number: code.vector(table[number]) for number in numbers}
+        self._masks = [
+            (code.floats(name=f"mask_{n}"), code.integer(f"mask_{n}_stride"), varies)
+            for n, varies in enumerate(adjustment.along_lanes)
+        ]
+
+    def go_to(self, key: Int) -> None:
+        rows = [(start + key * stride, varies) for start, stride, varies in self._masks]
+        self._rows = [row if varies else self._code.vector(row[0]) for row, varies in rows]
+
+    def adjusted(self, score: Float, lane: Int, edge: Mask | None) -> Float:
+        """For that key, and the queries from `lane` on."""
+        masks = [
+            row if isinstance(row, Float) else (row + lane).load(self._code.lanes, edge)
+            for row in self._rows
+        ]
+        result: Float = evaluate(self._terms, [score, *masks], self._literals)
+        return result
+
+
+@generated
+def adjust_scores(code: Code, adjustment: Adjustment) -> None:
+    """Adjust the scores of a block of keys, and raise the peaks to them."""
+    scores, peaks = code.floats(name="scores"), code.floats(name="peaks")
+    first, count, lanes = code.integer("first"), code.integer("count"), code.integer("lanes")
+    adjuster = Adjuster(code, adjustment)
+    most = code.target.registers // 8 if len(adjustment.terms) <= 16 else 1
+
+    with code.loop(0, lanes, most * code.lanes) as lane:
+        for vectors, last in code.vector_counts((lanes - lane).at_most(most * code.lanes), most):
+            starts = [lane + n * code.lanes for n in range(vectors)]
+            highest = [code.variable((peaks + at).load(code.lanes)) for at in starts]
+            with code.loop(0, count) as row:
+                adjuster.go_to(first + row)
+                for at, peak in zip(starts, highest, strict=True):
+                    place, edge = scores + row * PANEL + at, last if at is starts[-1] else None
+                    score = adjuster.adjusted(place.load(code.lanes), at, edge)
+                    if len(adjustment.terms) > 1:
+                        place.store(score)
+                    peak.set(peak.get().at_least(score))
+            for at, peak in zip(starts, highest, strict=True):
+                (peaks + at).store(peak.get())
+
+
+def evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:
+    known: list[Any] = []
+    for name, arguments, attributes, number in terms:
+        if name in ("operand", "literal"):
+            known.append(operands[number] if name == "operand" else literals[number])
+        else:
+            known.append(FORMULAS[name](*[known[each] for each in arguments], **dict(attributes)))
+    return known[-1]
