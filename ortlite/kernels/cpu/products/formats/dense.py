@@ -80,9 +80,10 @@ class Dense(Packing):
         return dense_tile(self.traits.dtype)
 
     def one_token_tile(self) -> Kernel:
-        return dense_one_token_tile(
-            self.traits.dtype, divide_up(self.block, current_target().lanes)
-        )
+        # A cached 16-bit weight waits for the adders, which widen it too. Others wait for memory.
+        dtype, lanes = self.traits.dtype, current_target().lanes
+        adjacent = lanes // _DOT_ROWS if self.traits.cached and dtype != np.float32 else 1
+        return dense_one_token_tile(dtype, divide_up(self.block, lanes), adjacent)
 
 
 FORMAT = Dense
@@ -157,11 +158,11 @@ def _widened(code: Code, task: TileTask, weights: Pointer[Float], block: Int) ->
 
 
 @generated
-def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None:
+def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int, adjacent: int) -> None:
     """A dot product for each row, which is so many `vectors` long.
 
     The rows are read as a few streams, far apart. The processor then has more loads in flight than
-    any prefetching of one stream gives it.
+    any prefetching of one stream gives it. The `adjacent` rows of each share one sum across lanes.
     """
     task, lanes = TileTask(code), code.lanes
     weights, block = _rows_of(code, task, dtype)
@@ -170,16 +171,17 @@ def dense_one_token_tile(code: Code, dtype: np.dtype[Any], vectors: int) -> None
     features = {
         at: (task.slice + at).load(lanes, code.first_lanes(task.features - at)) for at in masks
     }
-    part = (task.rows + (_DOT_ROWS - 1)) // _DOT_ROWS
-    with code.loop(0, part) as first:
+    part = (task.rows + (_DOT_ROWS * adjacent - 1)) // (_DOT_ROWS * adjacent) * adjacent
+    with code.loop(0, part, adjacent) as first:
         rows, totals = [first + part * n for n in range(_DOT_ROWS)], []
-        for row in rows:
+        for row in [row + n for row in rows for n in range(adjacent)]:
             start = (weights + row * block).in_register()
             terms = [_part_of_row(start + at, lanes, on) * features[at] for at, on in masks.items()]
             totals.append(functools.reduce(operator.add, terms))
         sums = lane_totals(totals)
         for n, row in enumerate(rows):
-            task.sums[row] += sums.lane(n)
+            own = sums.shuffle(sums, range(n * adjacent, (n + 1) * adjacent))
+            (task.sums + row).store((task.sums + row).load(adjacent) + own)
 
 
 def _part_of_row(start: Pointer[Float], lanes: int, mask: Mask | None) -> Float:
