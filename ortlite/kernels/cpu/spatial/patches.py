@@ -20,7 +20,7 @@ from ortlite.kernels.cpu.products.packing import PackedWeight, pack
 from ortlite.kernels.cpu.products.tiles import widths
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
-from ortlite.kernels.cpu.tiling import PANEL, Tiling
+from ortlite.kernels.cpu.tiling import LINE, PANEL, Tiling
 from ortlite.plan.sizes import larger
 from ortlite.plan.views import View
 
@@ -89,6 +89,11 @@ def _gather_patches(code: Code) -> None:
     first_channel = first // taps.count
     first_tap = first - first_channel * taps.count
 
+    # The processor follows too few streams to fetch every channel's later panels itself.
+    foremost = taps.source + taps.offset(taps.count - 1)
+    with code.loop(first_channel, (first + count) // taps.count) as channel:
+        for lane in range(2 * PANEL, 3 * PANEL, LINE):
+            (foremost + channel * taps.channel_stride + lane).prefetch(level=2)
     for vectors in widths(code, lanes, PANEL // code.lanes):
         with code.loop(0, count.at_most(taps.count)) as first_row:
             wraps = first_tap + first_row >= taps.count
