@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks import suites
 from benchmarks.cache import UnavailableError
 from benchmarks.figures import Figure
+from ortlite.codegen.cache import FOLDER_VARIABLE
 from ortlite.framework.status import Error
 
 
@@ -43,6 +44,7 @@ def main() -> int:
         print(*cases, sep="\n")
         return 0
 
+    os.environ[FOLDER_VARIABLE] = ""  # No case may gain from the kernels of an earlier one.
     # With --json the table still shows progress, on standard error.
     table = sys.stderr if arguments.json else sys.stdout
     machine = _machine()

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import generation, llama_cpp
+from benchmarks import generation, llama_cpp, starts
 from benchmarks.cache import UnavailableError
 from benchmarks.figures import Figure
 from benchmarks.first_runs import new_session
 from benchmarks.generation import greedy, prompt, smollm2, transcribe, whisper
 from ortlite.tools.bench.agreement import relative_error
-from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, EngineProcess
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE
 from ortlite.tools.bench.worker import Worker, wait_until_idle
 
 ENGINES = (ORTLITE, ONNX_RUNTIME)
@@ -69,18 +69,9 @@ def long_cache() -> Figure:
     return Figure(theirs / ours, "× ORT", 1.3, note=note, error=relative_error(*logits))
 
 
-def first_prompt(model: Callable[[], Path]) -> Figure:
-    """From creating the session, in a new process."""
+def first_prompt(model: Callable[[], Path], *, later: bool) -> Figure:
     inputs = generation.input_shapes(new_session(ONNX_RUNTIME, model()))
-    feeds = generation.step_feeds(inputs, prompt(30))
-
-    def seconds(engine) -> float:
-        with EngineProcess(engine, model(), [feeds], 1) as process:
-            return process.first_result_seconds
-
-    ours, theirs = np.median([list(map(seconds, ENGINES)) for _ in range(3)], axis=0)
-    note = f"{ours:.2f} s against {theirs:.2f} s"
-    return Figure(ours / theirs, "× time", at_most=1.5, note=note)
+    return starts.first_result(model(), generation.step_feeds(inputs, prompt(30)), 1.5, later=later)
 
 
 def memory_growth() -> Figure:
@@ -161,12 +152,19 @@ CASES = {
         for threads, label in ((1, "1-thread"), (2, "2-threads"))
     },
     "smollm2-step-after-1500": long_cache,
-    "smollm2-load-and-first-prompt": partial(first_prompt, smollm2),
-    "smollm2-int8-load-and-first-prompt": partial(first_prompt, generation.smollm2_int8),
-    "smollm2-4-bits-load-and-first-prompt": partial(first_prompt, generation.smollm2_4_bits),
+    **starts.both_starts(
+        {
+            f"{name}-load-and-first-prompt": partial(first_prompt, model)
+            for name, model in [
+                ("smollm2", smollm2),
+                ("smollm2-int8", generation.smollm2_int8),
+                ("smollm2-4-bits", generation.smollm2_4_bits),
+                ("gpt2", generation.gpt2),
+            ]
+        }
+    ),
     "smollm2-memory-over-prompts": memory_growth,
     "gpt2-unpruned": partial(text, generation.gpt2, 1.0),
-    "gpt2-load-and-first-prompt": partial(first_prompt, generation.gpt2),
     "whisper-unpruned": partial(speech, 0.0, 0.8),
     "whisper-70%": partial(speech, 0.7, 1.0),
 }

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import quantized
+from benchmarks import quantized, starts
 from benchmarks.convolutional import image_feeds, resnet
-from benchmarks.figures import Figure, memory_of
+from benchmarks.figures import Figure
 from benchmarks.first_runs import new_session
 from benchmarks.models import bert, minilm, token_feeds
 from ortlite.codegen.quads import Dot
 from ortlite.tools.bench.agreement import relative_error
 from ortlite.tools.bench.comparison import compare
-from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess, Feeds
+from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, Feeds
 from ortlite.tools.inspection import report_weights
 
 OPENVINO = Engine("OpenVINO", "benchmarks.openvino_session")
@@ -59,14 +59,8 @@ def _agreement(model: Path, original: Path, feeds: Feeds) -> tuple[float, float]
     return relative_error(actual, expected), math.sqrt(2) * relative_error(unrounded, expected)
 
 
-def resident_memory() -> Figure:
-    def megabytes(engine: Engine) -> float:
-        with EngineProcess(engine, quantized.bert(0.9), [token_feeds(1, 128)], 1) as process:
-            return memory_of(process).resident / 1e6
-
-    ours, theirs = megabytes(ORTLITE), megabytes(ONNX_RUNTIME)
-    note = f"{ours:.0f} MB against {theirs:.0f} MB"
-    return Figure(ours / theirs, "× ORT", at_most=0.7, note=note)
+def resident_memory(*, later: bool) -> Figure:
+    return starts.resident_memory(quantized.bert(0.9), token_feeds(1, 128), 0.7, later=later)
 
 
 def packed_size() -> Figure:
@@ -101,6 +95,6 @@ CASES = {
     **{f"1thread-{name}": partial(speed, work) for name, work in WORK.items()},
     **{f"2threads-{name}": partial(speed, work, threads=2) for name, work in WORK.items()},
     **{f"batch-{name}": partial(speed, work, batch=32) for name, work in BATCHES.items()},
-    "memory-bert-90%-resident": resident_memory,
+    **starts.both_starts({"memory-bert-90%-resident": resident_memory}),
     "memory-bert-90%-bytes-per-non-zero": packed_size,
 }

@@ -1,43 +1,28 @@
 """Start-up time and memory, at 90% zeros."""
 
 import math
-import statistics
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 import ortlite
+from benchmarks import starts
 from benchmarks.figures import Figure, memory_of
 from benchmarks.models import bert, minilm, token_feeds
 from ortlite.allocators import get_allocator
-from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, EngineProcess
+from ortlite.tools.bench.engines import ORTLITE, EngineProcess
 from ortlite.tools.bench.timing import time_functions
 
 
-def first_result(sparse: bool) -> Figure:
-    """From creating the session to its first result, each time in a new process."""
-    model, feeds = bert(0.9, sparse=sparse), [token_feeds(1, 128)]
-
-    def seconds(engine) -> float:
-        with EngineProcess(engine, model, feeds, threads=1) as process:
-            return process.first_result_seconds
-
-    rounds = [(seconds(ORTLITE), seconds(ONNX_RUNTIME)) for _ in range(3)]
-    ours, theirs = np.median(rounds, axis=0)
-    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
-    return Figure(ratio, "× ORT", at_most=3, note=f"{ours:.2f} s against {theirs:.2f} s")
+def first_result(model: Callable[[], Path], at_most: float | None, *, later: bool) -> Figure:
+    return starts.first_result(model(), token_feeds(1, 128), at_most, later=later)
 
 
-def resident_memory() -> Figure:
-    def megabytes(engine) -> float:
-        with EngineProcess(engine, bert(0.9, sparse=True), [token_feeds(1, 128)], 1) as process:
-            return memory_of(process).resident / 1e6
-
-    ours, theirs = megabytes(ORTLITE), megabytes(ONNX_RUNTIME)
-    return Figure(
-        ours / theirs, "× ORT", at_most=0.7, note=f"{ours:.0f} MB against {theirs:.0f} MB"
-    )
+def resident_memory(*, later: bool) -> Figure:
+    return starts.resident_memory(bert(0.9, sparse=True), token_feeds(1, 128), 0.7, later=later)
 
 
 def packed_size() -> Figure:
@@ -93,9 +78,16 @@ def _session(model) -> ortlite.InferenceSession:
 
 
 CASES = {
-    "bert-first-result-stored-dense": partial(first_result, sparse=False),
-    "bert-first-result-stored-sparse": partial(first_result, sparse=True),
-    "bert-resident-memory": resident_memory,
+    **starts.both_starts(
+        {
+            "bert-first-result-stored-dense": partial(first_result, partial(bert, 0.9), 3),
+            "bert-first-result-stored-sparse": partial(
+                first_result, partial(bert, 0.9, sparse=True), 3
+            ),
+            "minilm-first-result": partial(first_result, partial(minilm, 0.9), None),
+            "bert-resident-memory": resident_memory,
+        }
+    ),
     "bert-bytes-per-non-zero": packed_size,
     "bert-tenfold-batch-time": tenfold_batch_time,
     "bert-tenfold-batch-workspace": tenfold_batch_workspace,

@@ -40,7 +40,7 @@ class Executor:
     """Rewrites the graph that it is given, and does not keep it."""
 
     def __init__(self, graph: Graph, settings: Settings, profiler: Profiler | None) -> None:
-        self.profiler = profiler
+        self.profiler, self._has_run = profiler, False
         self.input_types = {name: graph.type_of(name) for name in graph.inputs}
         self.output_types = {
             name: output_type(declared, graph.type_of(name))
@@ -88,6 +88,9 @@ class Executor:
                 results = [placed(value, output_device) for value in results]
         except MemoryError as error:
             raise Error(StatusCode.OUT_OF_MEMORY, f"the run ran out of memory: {error}") from None
+        if not self._has_run:  # Compiling and planning have left holes in the heap.
+            self._has_run = True
+            return_freed_memory()
         if profiler is not None:
             profiler.record_phase("model_run", start)
         return results
