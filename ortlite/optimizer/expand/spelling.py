@@ -24,7 +24,14 @@ class Speller(Emitter):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self.facts = infer_types(graph)
+        self._facts: dict[str, Facts] | None = None
+
+    @property
+    def facts(self) -> dict[str, Facts]:
+        """Inferred when first asked for: a large graph may hold no node that needs spelling."""
+        if self._facts is None:
+            self._facts = infer_types(self.graph)
+        return self._facts
 
     def add(self, node: Node) -> None:
         super().add(node)

@@ -73,7 +73,8 @@ class _Loops:
         self.result, *self.operands = [(code.elements(dtype), code.integer()) for dtype in types]
         self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
         # With one vector at a time, each step of a formula would wait for the one before.
-        self.most_vectors = code.target.registers // 8 if len(terms) <= _LONG_FORMULA else 1
+        is_long = len(terms) > _LONG_FORMULA or any(term.name in ("Sin", "Cos") for term in terms)
+        self.most_vectors = 1 if is_long else code.target.registers // 8
         self.whole = self.lanes & -(self.most_vectors * code.lanes)
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))

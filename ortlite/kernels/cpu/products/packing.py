@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -9,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from ortlite.codegen.target import Target, current_target
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.framework.status import not_implemented
 from ortlite.graph.ir import Constant
@@ -82,7 +84,8 @@ class PackedWeight:
             reason += ", which the sparse kernel skips"
         else:
             is_integer = self._traits.dtype in INTEGERS
-            density = _break_even_density(self._traits) if is_integer else BREAK_EVEN_DENSITY
+            form = self._traits._replace(density=1.0), current_target()
+            density = _break_even_density(*form) if is_integer else BREAK_EVEN_DENSITY
             reason += f"; the sparse kernel is quicker from {1 - density:.0%}"
         if not self.has_one_format:
             second = self._formats[True]
@@ -149,7 +152,8 @@ def _dense_format(traits: Traits) -> type[Packing]:
     return next(each for each in takers if each.kind == "dense")
 
 
-def _break_even_density(traits: Traits) -> float:
+@functools.lru_cache(maxsize=64)  # Layers repeat. The costs depend on the target.
+def _break_even_density(traits: Traits, _: Target) -> float:
     choices = (traits._replace(density=percent / 100) for percent in range(100, 0, -5))
     return next((t.density for t in choices if cheapest_formats(t)[0].kind == "sparse"), 0.0)
 
