@@ -34,6 +34,8 @@ def remembered(source: str, make: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if _is_private(path) and stored == _sealed(path, content := stored[_SEAL_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return content
     content = make()
     with contextlib.suppress(OSError):
@@ -44,15 +46,14 @@ def remembered(source: str, make: Callable[[], bytes]) -> bytes:
 
 
 def _folder() -> Path | None:
-    chosen = os.environ.get(FOLDER_VARIABLE)
-    root = chosen if chosen is not None else platformdirs.user_cache_dir("ortlite", appauthor=False)
-    if not root or (chosen is None and not Path(root).is_absolute()):  # There may be no home.
+    if (chosen := os.environ.get(FOLDER_VARIABLE)) == "":
         return None
     try:
+        root = chosen or platformdirs.user_cache_dir("ortlite", appauthor=False)
         folder = Path(root).expanduser() / "kernels"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return folder if _is_private(folder) else None
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError):  # The second is for a user who has no home.
         return None
 
 
@@ -71,13 +72,16 @@ def _sealed(path: Path, content: bytes) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     descriptor, partial = tempfile.mkstemp(path.suffix, dir=path.parent)
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(content)
-    Path(partial).replace(path)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def _trim(folder: Path) -> None:
-    """The older half goes when it is full, with any files that were left partial."""
+    """When it is full, the half that was used longest ago goes."""
     files = list(folder.glob("*.kernel"))
     if len(files) >= _MOST_FILES:
         for path in sorted(files, key=os.path.getmtime)[: -_MOST_FILES // 2]:

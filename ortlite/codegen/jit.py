@@ -27,6 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _RECENT_KERNELS = 256  # of about 45 KB each
+_SETTINGS_VERSION = 1  # Raise it with a change to `_compiler`, so that kernels on disk follow.
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 # A target machine is not thread-safe, and a child must not inherit LLVM's state half changed.
@@ -128,7 +129,7 @@ def _check_execution() -> None:
 
 
 def _object_file(text: str) -> bytes:
-    recipe = binding.llvm_version_info, host_triple(), *_processor()
+    recipe = _SETTINGS_VERSION, binding.llvm_version_info, host_triple(), *_processor()
     return remembered(f"{recipe}\n{text}", lambda: _compile(text))
 
 

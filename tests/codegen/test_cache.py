@@ -79,13 +79,30 @@ def test_a_folder_that_cannot_be_made_is_done_without(folder):
     assert folder.read_text() == "in the way"
 
 
-def test_the_oldest_files_go_and_no_others(folder, monkeypatch):
+@posix_only
+def test_a_user_who_has_no_home(tmp_path, monkeypatch):
+    for name in (cache.FOLDER_VARIABLE, "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    with mock.patch("pwd.getpwuid", side_effect=KeyError):
+        assert [is_remembered("a"), is_remembered("a")] == [False, False]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_write_leaves_nothing(folder):
+    with mock.patch("pathlib.Path.replace", side_effect=OSError):
+        assert not is_remembered("a")
+    assert not list(folder.iterdir())
+
+
+def test_the_unused_files_go_and_no_others(folder, monkeypatch):
     monkeypatch.setattr(cache, "_MOST_FILES", 8)
     monkeypatch.setattr(cache, "_TRIM_EVERY", 1)
     folder.mkdir(0o700)
     (notes := folder / "notes.txt").write_text("mine")
     for number in range(30):
         is_remembered(str(number))
+        assert is_remembered("0")
         for path in folder.iterdir():
             os.utime(path, (0, path.stat().st_mtime - 10))
     assert len(list(folder.glob("*.kernel"))) <= 8
