@@ -244,3 +244,14 @@ def test_bytes_count_for_less_in_a_model_that_stays_cached(layers, wanted):
     outputs = [f"y_{name}" for name in weights]
     model = make_model(nodes, {"x": (np.float32, [None, 1024])}, outputs, weights=weights)
     assert all(row.reason.endswith(wanted) for row in ortlite.InferenceSession(model).explain())
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("depth", [1, 2, 97])
+def test_one_token_and_a_dense_weight_that_stays_cached(dtype, depth):
+    rng = np.random.default_rng(depth)
+    for rows in [1, 1, 1, 15, 16, 17, 433]:  # Guards change sides.
+        matrix, x = whole_numbers(rng, (rows, depth)), whole_numbers(rng, (1, depth))
+        weight = pack(matrix.astype(dtype), transposed=False, sparse=False, cached=True)
+        np.testing.assert_array_equal(product(weight, x), x @ matrix.T)

@@ -32,6 +32,7 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_lock.release,
         after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
+all_formats()  # A child that was forked during their import would wait for it for ever.
 
 
 class PackedWeight:

@@ -36,7 +36,7 @@ from ortlite.sparse.host import densify
 
 _DOT_ROWS = 4
 _WIDENED = 8  # at once
-_WIDENED_SPARE_ROWS = 20  # two register tiles, and a vector even if a row is one weight
+_WIDENED_SPARE_ROWS = 32  # the rows of one step, and a vector even if a row is one weight
 
 
 class Dense(Packing):
