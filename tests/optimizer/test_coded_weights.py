@@ -80,6 +80,13 @@ def test_scales_that_no_group_of_inputs_shares_are_applied_at_load(shape, attrib
     assert row.weight_bytes >= 4 * DEPTH * WIDTH
 
 
+def test_a_thin_weight_is_not_padded():
+    weights = {"w": RNG.integers(1, 9, (3, 90000), np.uint8), "scale": np.float32(1)}
+    nodes = [node("DequantizeLinear", "w scale", "v"), node("Neg", "x", "n"), node("MatMul", "n v")]
+    session = ortlite.InferenceSession(make_model(nodes, {"x": ("f", [1, 3])}, weights=weights))
+    assert session.explain()[-1].weight_bytes < 1.1 * 4 * weights["w"].size
+
+
 def test_a_pruned_weight_is_packed_sparse():
     assert row_of_product(*weight(np.uint8, (WIDTH,), density=0.1)).kind == "sparse"
 

@@ -6,10 +6,13 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
+from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.kernels.broadcasting import check_broadcast
 from ortlite.kernels.numpy.common import normalize_axis, widen
 from ortlite.kernels.numpy.microsoft import DOMAIN
-from ortlite.kernels.registry import kernel
+from ortlite.kernels.registry import dense_or_sparse, kernel
+from ortlite.kernels.sparse.entries import Operand, dense, map_entries
+from ortlite.kernels.sparse.products import matmul
 
 Bits = Literal[2, 4, 8]
 
@@ -48,9 +51,9 @@ def zero_points_of(stored: Array, rows: int, blocks: int, bits: int) -> Array:
     return codes_of(stored.reshape(rows, divide_up(blocks * bits, 8)), bits)[:, :blocks]
 
 
-@kernel("MatMulNBits", domain=DOMAIN)
+@dense_or_sparse("MatMulNBits", domain=DOMAIN)
 def matmul_n_bits(
-    x: Array,
+    x: Operand,
     weight: Array,
     scales: Array,
     zero_points: Array | None = None,
@@ -64,8 +67,13 @@ def matmul_n_bits(
     accuracy_level: int = 0,  # the least that the model asks for; float32 meets every level
     weight_prepacked: Literal[0] = 0,
 ) -> Array:
-    if x.ndim == 0 or x.shape[-1] != K or min(K, N) < 1:
-        raise ValueError(f"the input must have K={K} features, and K and N must be positive")
+    parameters = weight, scales, zero_points, blocks_of_inputs, bias
+    if any(isinstance(each, SparseTensor) for each in parameters):
+        return NotImplemented  # type: ignore[no-any-return]
+    if min(K, N) < 1:
+        raise ValueError("K and N must be positive")
+    if x.shape[-1:] != (K,):
+        raise ValueError(f"the input's last dimension must be {K}, to fit a {K} by {N} weight")
     blocks = block_count(K, block_size)
     weight, scales = weight.reshape(N, blocks * block_size * bits // 8), scales.reshape(N, blocks)
     if zero_points is None:
@@ -73,12 +81,13 @@ def matmul_n_bits(
     zero_points = zero_points_of(zero_points, N, blocks, bits)
     which = np.arange(K) // block_size if blocks_of_inputs is None else blocks_of_inputs[:K]
     y, step = np.empty((*x.shape[:-1], N), np.float32), max(_WIDENED_AT_ONCE // K, 1)
+    wide = map_entries(widen, x)
     for first in range(0, N, step):
         rows = slice(first, first + step)
         part = codes_of(weight[rows], bits)[:, :K].astype(np.float32)
         part -= zero_points[rows].take(which, 1)
         part *= scales[rows].take(which, 1)
-        y[..., rows] = widen(x) @ part.T
+        y[..., rows] = dense(matmul(wide, part.T))
     if bias is not None:
         check_broadcast("the bias", bias.shape, (N,))
         y += widen(bias)

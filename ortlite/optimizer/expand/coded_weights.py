@@ -19,6 +19,7 @@ from ortlite.optimizer.rewriting import is_dense, is_float32, private_producers
 _BITS = {"int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
 _LEAST_WEIGHTS = 1 << 18  # Fewer stay cached in float32, and need no widening there.
 _LEAST_DENSITY = 0.55  # A weight with more zeros is quicker in float32, where they are skipped.
+_LEAST_SIDE = 128  # A thinner weight would be mostly padding.
 _GROUP = 64  # for a scale that serves a whole column
 _SAMPLED_ROWS = 64
 
@@ -42,7 +43,7 @@ def _is_float32_product(node: Node, graph: Graph) -> bool:
     if node.op_type != "MatMul" or node.domain or not is_float32(node.inputs, graph):
         return False
     x = node.inputs[0]
-    may_be_sparse = x in graph.inputs or not is_dense(x, graph)  # MatMulNBits would make it dense.
+    may_be_sparse = x in graph.inputs or not is_dense(x, graph)  # Each run would widen the weight.
     return not may_be_sparse and x != node.inputs[1] and x not in graph.constants
 
 
@@ -58,6 +59,8 @@ def _coded_product(emit: Emitter, product: Node, source: Node) -> Node | None:
     codes, scales = arrays[:2]
     zeros = arrays[2] if arrays[2:] else np.zeros(scales.shape, codes.dtype)
     if codes.ndim != 2 or codes.size < _LEAST_WEIGHTS or codes.dtype.name not in _BITS:
+        return None
+    if min(codes.shape) < _LEAST_SIDE:
         return None
     if scales.dtype != np.float32 or not np.isfinite(scales).all() or zeros.dtype != codes.dtype:
         return None

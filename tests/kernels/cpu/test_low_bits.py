@@ -88,6 +88,24 @@ def test_huge_inputs_do_not_overflow_before_they_are_scaled(bits, zeros, power):
     assert_same(run(product(matrix, x), x=x), np.float32(x @ matrix.values.T))
 
 
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize(("bits", "zeros"), [(8, None), (4, None), (4, "packed"), (2, "float")])
+def test_an_outlier_costs_no_digits_where_its_weight_is_zero(bits, zeros):
+    matrix, x = LowBitMatrix(RNG, 3000, 64, 32, bits, zeros), whole_numbers(RNG, (1, 64))
+    x[0, 7], unmoved = 1e9, matrix.values[:, 7] == 0
+    assert unmoved.any()
+    expected = np.float32(x @ matrix.values.T)
+    assert_same(run(product(matrix, x), x=x)[:, unmoved], expected[:, unmoved])
+
+
+def test_a_sparse_input_stays_sparse():
+    matrix, x = LowBitMatrix(RNG, 9, 300, 32, 4, "packed"), whole_numbers(RNG, (70, 300), 0.01)
+    session = ortlite.InferenceSession(product(matrix, x))
+    results = session.run(None, {"x": ortlite.to_sparse(x)})
+    assert_same(results, [np.float32(x @ matrix.values.T)])
+    assert [row.kind for row in session.explain()] == ["sparse"]
+
+
 @pytest.mark.parametrize("wrong", [{"N": 6}, {"K": 96}, {"block_size": 24}, {"bits": 8}])
 def test_sizes_that_do_not_fit_the_weight_are_an_error(wrong):
     x = np.ones((1, wrong.get("K", 64)), np.float32)

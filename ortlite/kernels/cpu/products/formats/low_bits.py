@@ -98,7 +98,7 @@ class LowBits(Packing):
         return low_bits_one_token_tile(self._layout)
 
     def remedy(self, *, one_token: bool) -> Kernel | None:
-        """That tile takes the zero point off the sums, which makes NaN of any overflow."""
+        """That tile scales its sums last, so they may overflow where the result does not."""
         return give_up() if one_token else None
 
     def row_copier(self) -> Kernel:
@@ -146,13 +146,22 @@ class _Panel:
         table = ((self._code.lane_numbers() & (2**bits - 1)) - self._middle).to_float()
         return [table.look_up(table, each) for each in shifted]
 
-    def raised_values(self, words: Int) -> list[Float]:
-        """The `values`, each times a power of two. Left in their places, they need no shift."""
+    def raised_zeros(self, at: Int) -> list[Float]:
+        """What `raised_values` takes off. Taken off the sums, it would cancel their digits."""
+        if (zero := self.zero(at)) is None:
+            return []
+        shifts = [0] if self._looks_up else range(0, 16, self._layout.bits)
+        return [zero * 2.0**shift for shift in shifts]
+
+    def raised_values(self, words: Int, zeros: list[Float]) -> list[Float]:
+        """The codes less their zero, each times a power of two: left in place, none is shifted."""
         if self._looks_up:
-            return self.values(words)
-        bits, halves = self._layout.bits, (words, words >> 16)
-        masks = [(2**bits - 1) << shift for shift in range(0, 16, bits)]
-        return [(half & mask).to_float() for half in halves for mask in masks]
+            values = self.values(words)
+        else:
+            bits, halves = self._layout.bits, (words, words >> 16)
+            masks = [(2**bits - 1) << shift for shift in range(0, 16, bits)]
+            values = [(half & mask).to_float() for half in halves for mask in masks]
+        return [x - zeros[n % len(zeros)] for n, x in enumerate(values)] if zeros else values
 
     def zero(self, at: Int) -> Float | None:
         taken = self._middle if self._looks_up else 0
@@ -218,33 +227,30 @@ def low_bits_tile(code: Code, layout: _Layout) -> None:
 @generated
 def low_bits_one_token_tile(code: Code, layout: _Layout) -> None:
     task, lanes, height = TileTask(code), code.lanes, _VECTORS * code.lanes
-    vectors, per_word, size = range(0, height, lanes), 32 // layout.bits, min(layout.size, _BLOCK)
+    vectors, per_word = range(0, height, lanes), 32 // layout.bits
     with code.loop(task.features, _BLOCK) as feature:
         task.slice[feature] = 0.0
-    group_sums = code.local(layout.groups).as_floats()
-    for number in range(layout.groups):
-        parts = (task.slice + number * size).load(size)
-        group_sums[number] = parts.across(Float.__add__).lane(0)
     inputs = _lowered_inputs(code, layout, task.slice)
 
     with code.loop(0, task.rows, height) as first:
         panel = _Panel(code, layout, task.block_number, task.first_row + first)
         with code.loop(0, layout.groups) as group:
             panel.fetch_scales_ahead(group)
+            zeros = {at: panel.raised_zeros(group * height + at) for at in vectors}
             # Two sums for each vector, so that no multiply-add waits for the one before.
             totals = [[code.variable(code.vector(0.0)) for _ in range(2)] for _ in vectors]
             with code.loop(group * panel.group_words, (group + 1) * panel.group_words) as word:
                 panel.fetch_ahead(word)
                 codes = panel.codes + word * height
-                values = [panel.raised_values((codes + at).load(lanes)) for at in vectors]
+                values = [
+                    panel.raised_values((codes + at).load(lanes), zeros[at]) for at in vectors
+                ]
                 for n in range(per_word):
                     input_ = code.vector(inputs[word * per_word + n])
                     for pair, each in zip(totals, values, strict=True):
                         pair[n % 2].set(pair[n % 2].get() + each[n] * input_)
             for at, (even, odd) in zip(vectors, totals, strict=True):
                 total, place = even.get() + odd.get(), group * height + at
-                if (zero := panel.zero(place)) is not None:
-                    total -= zero * group_sums[group]
                 sums = task.sums + first + at
                 sums.store(sums.load(lanes) + total * (panel.scales + place).load(lanes))
 
