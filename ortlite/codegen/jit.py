@@ -19,7 +19,13 @@ from llvmlite import binding
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.cache import remembered
-from ortlite.codegen.target import Target, current_target, host_features, host_triple
+from ortlite.codegen.target import (
+    Target,
+    current_target,
+    host_features,
+    host_processor,
+    host_triple,
+)
 from ortlite.framework.arrays import Array, address_of
 from ortlite.framework.status import Error, StatusCode
 
@@ -147,7 +153,7 @@ def _compile(text: str) -> bytes:
 @functools.cache
 def _processor() -> tuple[str, str]:
     features = (("+" if on else "-") + name for name, on in host_features().items())
-    return binding.get_host_cpu_name(), ",".join(features)
+    return host_processor(), ",".join(features)
 
 
 @functools.cache

@@ -66,6 +66,14 @@ def host_triple() -> str:
     return str(binding.get_process_triple())
 
 
+@functools.cache
+def host_processor() -> str:
+    """LLVM's name for its model."""
+    from llvmlite import binding
+
+    return str(binding.get_host_cpu_name())
+
+
 def current_target() -> Target:
     if _override is not None:
         return _override

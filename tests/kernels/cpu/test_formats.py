@@ -233,11 +233,10 @@ def test_explain_counts_the_packings_that_exist():
     assert rows[0].weight_bytes + rows[1].weight_bytes == rows[2].weight_bytes
 
 
-@pytest.mark.skipif(
-    current_target().has("avx512f") or not current_target().has("avx2"), reason="is for AVX2"
-)
+@pytest.mark.skipif(not current_target().has("avx2"), reason="is for x86")
 @pytest.mark.parametrize(("layers", "wanted"), [(1, "as dense"), (5, "as a bit mask")])
-def test_bytes_count_for_less_in_a_model_that_stays_cached(layers, wanted):
+def test_bytes_count_for_less_in_a_model_that_stays_cached(layers, wanted, monkeypatch):
+    monkeypatch.setattr("ortlite.kernels.cpu.products.format.host_processor", lambda: "znver4")
     rng = np.random.default_rng(9)
     weights = {f"w{n}": whole_numbers(rng, (1024, 1024), 0.5) for n in range(layers)}
     nodes = [node("MatMul", f"x {name}", f"y_{name}") for name in weights]

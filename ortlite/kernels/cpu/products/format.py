@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from ortlite.codegen.jit import Kernel
 from ortlite.codegen.quads import Dot
-from ortlite.codegen.target import current_target
+from ortlite.codegen.target import current_target, host_processor
 from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import HALF_FLOATS
@@ -136,7 +136,7 @@ class Packing(ABC):
 
 def streaming_cost(nbytes: float, cycles: float, cached: bool = False) -> float:
     """The cycles that it takes to read so many bytes while computing for so long."""
-    # With AVX-512, the sparse tiles keep up with that cache too.
-    outruns_tiles = cached and not current_target().has("avx512f")
-    rate = _CACHED_BYTES_PER_CYCLE if outruns_tiles else _BYTES_PER_CYCLE
+    # With AVX-512 the sparse tiles keep up with that cache too, but Zen 4 runs it at half width.
+    tiles_keep_up = current_target().has("avx512f") and host_processor() != "znver4"
+    rate = _CACHED_BYTES_PER_CYCLE if cached and not tiles_keep_up else _BYTES_PER_CYCLE
     return math.hypot(nbytes / rate, cycles)
