@@ -36,7 +36,7 @@ from ortlite.sparse.host import densify
 
 _DOT_ROWS = 4
 _WIDENED = 8  # at once
-_WIDENED_SPARE_ROWS = 32  # the rows of one step, and a vector even if a row is one weight
+_WIDENED_SPARE_ROWS = 16  # Tiles read two register tiles on, or one step; and then a vector.
 
 
 class Dense(Packing):
@@ -61,7 +61,8 @@ class Dense(Packing):
         array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
         array = np.require(array.T if transposed else array, requirements="A")
         rows, depth, dtype, *_ = self.traits
-        spare = _DOT_ROWS - 1 if dtype == np.float32 else _WIDENED_SPARE_ROWS  # Tiles read on.
+        widened = _WIDENED_SPARE_ROWS + divide_up(current_target().lanes, self.block)
+        spare = _DOT_ROWS - 1 if dtype == np.float32 else widened  # Tiles read on.
         memory = self.allocate((self.block_count * rows + spare, self.block), dtype)
         self.arrays, self.numbers = {"values": memory}, {"all_rows": rows, "block": self.block}
         self._blocks = memory[:-spare].reshape(self.block_count, rows, self.block)
