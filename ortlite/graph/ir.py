@@ -61,7 +61,7 @@ class Node:
 
     def reads(self) -> list[str]:
         """Every value that the node needs: its inputs, and what its subgraphs capture."""
-        names = [*filter(None, self.inputs)] if "" in self.inputs else self.inputs.copy()
+        names = [*filter(None, self.inputs)]
         for value in self.attributes.values():  # Passes call this so often that a generator shows.
             if isinstance(value, Graph):
                 names += value.captures()

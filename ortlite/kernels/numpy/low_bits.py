@@ -38,6 +38,13 @@ def bytes_of(codes: Array, bits: int) -> Array:
     return result
 
 
+def unsigned(codes: Array, bits: int) -> Array:
+    """A uint8 for each code. Signed ones are raised by half their range."""
+    if codes.dtype.name.startswith("u"):
+        return codes.astype(np.uint8, copy=False)
+    return codes.astype(np.int8, copy=False).view(np.uint8) + np.uint8(2 ** (bits - 1))
+
+
 def block_count(length: int, block_size: int) -> int:
     if block_size < 16 or block_size & (block_size - 1):
         raise ValueError(f"block_size is {block_size}; use a power of two from 16 on")

@@ -11,7 +11,7 @@ from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
-from ortlite.kernels.numpy.low_bits import bytes_of
+from ortlite.kernels.numpy.low_bits import bytes_of, unsigned
 from ortlite.kernels.numpy.microsoft import DOMAIN as MICROSOFT
 from ortlite.optimizer.emitter import Emitter
 from ortlite.optimizer.rewriting import is_dense, is_float32, private_producers
@@ -68,8 +68,8 @@ def _coded_product(emit: Emitter, product: Node, source: Node) -> Node | None:
     if zeros.shape != scales.shape or not (size := _group_size(source, codes, scales)):
         return None
     groups = divide_up(depth, size)
-    codes = _unsigned(codes, bits)
-    scales, zeros = (np.broadcast_to(x, (groups, width)) for x in (scales, _unsigned(zeros, bits)))
+    codes = unsigned(codes, bits)
+    scales, zeros = (np.broadcast_to(x, (groups, width)) for x in (scales, unsigned(zeros, bits)))
     sample = np.arange(0, depth, depth // _SAMPLED_ROWS | 1)
     if np.mean(codes[sample] != zeros[sample // size]) < _LEAST_DENSITY:
         return None
@@ -96,10 +96,3 @@ def _group_size(source: Node, codes: Array, scales: Array) -> int:
         return _GROUP if fits else 0
     fits = size >= 16 and not size & (size - 1) and size <= depth and axis in (0, -2)
     return size if fits and scales.shape == (divide_up(depth, size), width) else 0
-
-
-def _unsigned(codes: Array, bits: int) -> Array:
-    """Signed ones are raised by half their range."""
-    if codes.dtype.name.startswith("u"):
-        return codes.astype(np.uint8, copy=False)
-    return codes.astype(np.int8, copy=False).view(np.uint8) + np.uint8(2 ** (bits - 1))

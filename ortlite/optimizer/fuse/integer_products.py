@@ -13,7 +13,6 @@ from ortlite.framework.arrays import Array
 from ortlite.graph.extensions import INTERNAL
 from ortlite.graph.fused import FusedNode, Work
 from ortlite.graph.ir import Graph, Node
-from ortlite.kernels.dispatch import prepare
 from ortlite.kernels.sparse.entries import dense
 from ortlite.optimizer.expand.integer_operands import suits_integers
 from ortlite.optimizer.fuse.fusion import fused
@@ -59,12 +58,10 @@ def fuse_dynamic_scales(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op_type != "DynamicScale" or node.domain != INTERNAL:
             continue
-        prepare(node)
-        if is_dense(node.inputs[0], graph) and is_float32(node.inputs, graph):
-            replacements[node] = [
-                search := fused(Work.DYNAMIC_SCALE, node, [node], node.inputs, graph)
-            ]
+        if is_float32(node.inputs, graph) and all(is_dense(name, graph) for name in node.inputs):
+            search = fused(Work.DYNAMIC_SCALE, node, [node], node.inputs, graph)
             search.op_type = "DynamicQuantizeLinear"
+            replacements[node] = [search]
     replace(graph, replacements)
 
 

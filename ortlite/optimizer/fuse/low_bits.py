@@ -8,7 +8,7 @@ from ortlite.framework.rounding import divide_up
 from ortlite.graph.fused import Work
 from ortlite.graph.ir import Graph, Node
 from ortlite.kernels.dispatch import prepare
-from ortlite.kernels.numpy.low_bits import bytes_of
+from ortlite.kernels.numpy.low_bits import bytes_of, unsigned
 from ortlite.kernels.numpy.microsoft import DOMAIN as MICROSOFT
 from ortlite.optimizer.fuse.fusion import fused
 from ortlite.optimizer.rewriting import is_dense, is_float32, replace
@@ -73,10 +73,10 @@ def _pack_in_bytes(node: Node, graph: Graph) -> None:
     zeros = zero_points[0] if zero_points else np.zeros(scales.shape, table.dtype)
     if table.shape[1] % 2 or (zeros.shape, zeros.dtype) != (scales.shape, table.dtype):
         return
-    shift, names = 8 if table.dtype.name == "int4" else 0, []
-    for array in (table, zeros) if zero_points or not shift else (table,):
+    names = []
+    for array in (table, zeros) if zero_points or table.dtype.name == "uint4" else (table,):
         names.append(graph.fresh_name(node.inputs[0]))
-        graph.constants[names[-1]] = bytes_of((array.astype(np.int8) + shift).view(np.uint8), 4)
+        graph.constants[names[-1]] = bytes_of(unsigned(array, 4), 4)
     node.inputs, node.attributes["bits"] = [names[0], *node.inputs[1:3], *names[1:]], 4
 
 

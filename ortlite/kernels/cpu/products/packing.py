@@ -84,9 +84,7 @@ class PackedWeight:
         if self._formats[False].kind == "sparse":
             reason += ", which the sparse kernel skips"
         else:
-            is_integer = self._traits.dtype in INTEGERS
-            form = self._traits._replace(density=1.0), current_target()
-            density = _break_even_density(*form) if is_integer else BREAK_EVEN_DENSITY
+            density = _break_even_density(self._traits._replace(density=1.0), current_target())
             reason += f"; the sparse kernel is quicker from {1 - density:.0%}"
         if not self.has_one_format:
             second = self._formats[True]
@@ -155,6 +153,8 @@ def _dense_format(traits: Traits) -> type[Packing]:
 
 @functools.lru_cache(maxsize=64)  # Layers repeat. The costs depend on the target.
 def _break_even_density(traits: Traits, _: Target) -> float:
+    if traits.dtype not in INTEGERS:
+        return BREAK_EVEN_DENSITY
     choices = (traits._replace(density=percent / 100) for percent in range(100, 0, -5))
     return next((t.density for t in choices if cheapest_formats(t)[0].kind == "sparse"), 0.0)
 

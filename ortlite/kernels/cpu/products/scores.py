@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import generated
+from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
+
+# One key's row of each mask, or its value if all queries share it.
+_Rows: TypeAlias = list[Pointer[Float] | Float]
 
 # For each function, the arguments in which it only rises or only falls.
 _MONOTONIC = dict.fromkeys(["Add", "Sub", "Mul", "product"], (0, 1)) | {
@@ -50,15 +54,15 @@ class Adjuster:
             for n, varies in enumerate(adjustment.along_lanes)
         ]
 
-    def go_to(self, key: Int) -> None:
+    def rows_of(self, key: Int) -> _Rows:
         rows = [(start + key * stride, varies) for start, stride, varies in self._masks]
-        self._rows = [row if varies else self._code.vector(row[0]) for row, varies in rows]
+        return [row if varies else self._code.vector(row[0]) for row, varies in rows]
 
-    def adjusted(self, score: Float, lane: Int, edge: Mask | None) -> Float:
-        """For that key, and the queries from `lane` on."""
+    def adjusted(self, score: Float, rows: _Rows, lane: Int, edge: Mask | None) -> Float:
+        """For the key that has these `rows`, and the queries from `lane` on."""
         masks = [
             row if isinstance(row, Float) else (row + lane).load(self._code.lanes, edge)
-            for row in self._rows
+            for row in rows
         ]
         result: Float = evaluate(self._terms, [score, *masks], self._literals)
         return result
@@ -77,10 +81,10 @@ def adjust_scores(code: Code, adjustment: Adjustment) -> None:
             starts = [lane + n * code.lanes for n in range(vectors)]
             highest = [code.variable((peaks + at).load(code.lanes)) for at in starts]
             with code.loop(0, count) as row:
-                adjuster.go_to(first + row)
+                masks = adjuster.rows_of(first + row)
                 for at, peak in zip(starts, highest, strict=True):
                     place, edge = scores + row * PANEL + at, last if at is starts[-1] else None
-                    score = adjuster.adjusted(place.load(code.lanes), at, edge)
+                    score = adjuster.adjusted(place.load(code.lanes), masks, at, edge)
                     if len(adjustment.terms) > 1:
                         place.store(score)
                     peak.set(peak.get().at_least(score))

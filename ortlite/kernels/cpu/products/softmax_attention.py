@@ -169,10 +169,12 @@ def _next_keys(task: _Task, adjustment: Adjustment, first: Int, most: Int) -> tu
     shown = code.variable(most)
     with code.repeat() as leave:
         leave(shown.get().equals(0))
-        adjuster.go_to(first + shown.get() - 1)
+        masks = adjuster.rows_of(first + shown.get() - 1)
         for lane in task.vectors(task.lanes if any(adjustment.along_lanes) else 1):
             edge = code.first_lanes(task.lanes - lane)
-            low, high = (adjuster.adjusted(code.vector(x), lane, edge) for x in _MODERATE_SCORES)
+            low, high = (
+                adjuster.adjusted(code.vector(x), masks, lane, edge) for x in _MODERATE_SCORES
+            )
             leave(task.any_query(~((low < _BURIED) & (high < _BURIED)), lane))
         shown.set(shown.get() - 1)
 
