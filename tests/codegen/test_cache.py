@@ -125,15 +125,16 @@ from ortlite.codegen import jit, target
 compiled, compile_ = [], jit._compile
 jit._compile = lambda text: compiled.append(text) or compile_(text)
 rng = np.random.default_rng(0)
-w = np.float32(rng.integers(1, 9, (768, 3072)) * (rng.random((768, 3072)) < 0.5))
+w = np.float32(rng.integers(1, 9, (1536, 3072)) * (rng.random((1536, 3072)) < 0.5))
 model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
-    g (float[n,768] x) => (float[n,3072] y) { p = MatMul(x, w) y = Relu(p) }''')
+    g (float[n,1536] x) => (float[n,3072] y) { p = MatMul(x, w) y = Relu(p) }''')
 model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
-with target.use_target(target.AVX2):  # whose kernels hold the address of a table
+with target.use_target(target.AVX2):  # whose tile for a bit mask holds the address of a table
     session = ortlite.InferenceSession(model, ortlite.SessionOptions(intra_op_num_threads=2))
     for count in (70, 1):
-        x = np.float32(rng.integers(-4, 5, (count, 768)))
+        x = np.float32(rng.integers(-4, 5, (count, 1536)))
         assert np.array_equal(session.run(None, {"x": x})[0], np.maximum(x @ w, 0))
+    assert "bit mask" in session.explain()[0].reason or not target.AVX2.has("avx2")
 print(len(compiled))
 """
 
