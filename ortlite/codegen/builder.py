@@ -12,27 +12,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from llvmlite import ir
 
+from ortlite.codegen.ir import F32, I32, I64, POINTER, VOID, Block, Builder, Operand, integers
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.target import Target
-from ortlite.codegen.values import (
-    F32,
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Float,
-    Int,
-    Mask,
-    Module,
-    Value,
-    intrinsic,
-)
+from ortlite.codegen.values import Float, Int, Mask, Value
 
 V = TypeVar("V", bound=Value)
-
-_KERNEL_TYPE = ir.FunctionType(VOID, [POINTER])
 
 
 class Callee(Protocol):
@@ -49,21 +35,22 @@ class Variable(Generic[V]):
     Hold a wide value as a list of native vectors: LLVM scalarises other lengths.
     """
 
-    def __init__(self, slot: Any, initial: V) -> None:
+    def __init__(self, slot: Operand, initial: V) -> None:
         self._slot, self._builder, self._latest = slot, initial.builder, initial
         self.set(initial)
 
     def get(self) -> V:
         # Within a block it needs no load, and every instruction costs time at start-up.
         if self._block is not self._builder.block:
-            self._remember(self._builder.load(self._slot, typ=self._latest.raw.type))
+            kind = self._latest.raw.type
+            self._remember(self._builder.apply(kind, f"load {kind.text},", self._slot))
         return self._latest
 
     def set(self, value: V | float) -> None:
         self._remember(self._latest.coerce(value))
-        self._builder.store(self._latest.raw, self._slot)
+        self._builder.write(f"store {self._latest.raw}, {self._slot}")
 
-    def _remember(self, raw: Any) -> None:
+    def _remember(self, raw: Operand) -> None:
         self._latest, self._block = self._latest.like(raw), self._builder.block
 
 
@@ -71,27 +58,15 @@ class Code:
     """One kernel, as it is being written."""
 
     def __init__(self, name: str, target: Target, triple: str) -> None:
-        self.target = target
-        self.lanes = target.lanes
-        self.module = Module(name)
-        self.module.triple = triple
+        self.target, self.lanes, self._triple = target, target.lanes, triple
+        self.builder = Builder(name)
         self.callees: list[Callee] = []
         self.parameters: list[str] = []  # the name of each argument, or ""
-        function = ir.Function(self.module, _KERNEL_TYPE, name)
-        self._stack = ir.IRBuilder(function.append_basic_block())
-        self._start = function.append_basic_block()
-        self.builder = ir.IRBuilder(self._start)
-        self._arguments = Pointer(self.builder, function.args[0], np.int64, Int)
+        self._arguments = Pointer(self.builder, Builder.argument, np.int64, Int)
 
     def finish(self) -> str:
         """The kernel as LLVM's text."""
-        self._stack.branch(self._start)
-        self.builder.ret_void()
-        text = str(self.module)
-        for block in self._start.function.blocks:  # They are in cycles, and would pile up.
-            block.instructions.clear()
-            block.terminator = None
-        return text
+        return f'target triple = "{self._triple}"\n{self.builder.text()}'
 
     def integer(self, name: str = "") -> Int:
         """The next argument, an integer; or the earlier one of that name."""
@@ -113,41 +88,33 @@ class Code:
         return self.integers(dtype) if dtype.kind in "iu" else self.floats(dtype)
 
     def pointer_at(self, address: Int) -> Pointer[Int]:
-        return Pointer(self.builder, self.builder.inttoptr(address.raw, POINTER), np.int64, Int)
+        return Pointer(self.builder, address.cast("inttoptr", POINTER), np.int64, Int)
 
     def constant(self, value: Int | int) -> Int:
         return value if isinstance(value, Int) else Int(self.builder, I64(value))
 
     def vector(self, value: Float | float, lanes: int | None = None) -> Float:
         """`value` in every lane."""
-        zeros = ir.Constant(ir.VectorType(F32, lanes or self.lanes), None)
-        return Float(self.builder, zeros).filled(value)
+        return Float(self.builder, F32.times(lanes or self.lanes)(0)).filled(value)
 
     def integer_vector(self, value: Int | int, lanes: int | None = None) -> Int:
         """The low 32 bits of `value` in every lane."""
-        zeros = ir.Constant(ir.VectorType(I32, lanes or self.lanes), None)
-        return Int(self.builder, zeros).filled(value)
+        return Int(self.builder, I32.times(lanes or self.lanes)(0)).filled(value)
 
     def lane_numbers(self) -> Int:
         """The vector 0, 1, 2..."""
-        kind = ir.VectorType(I32, self.lanes)
-        return Int(self.builder, ir.Constant(kind, list(range(self.lanes))))
+        return Int(self.builder, integers(tuple(range(self.lanes))))
 
     def first_lanes(self, count: Int) -> Mask:
         """On in the first `count` lanes; `count` may be negative, or over the vector's length."""
         return self.lane_numbers() < count.at_most(self.lanes)
 
     def variable(self, initial: V) -> Variable[V]:
-        return Variable(self._allocate(initial.raw.type, 1), initial)
+        return Variable(self.builder.allocate(initial.raw.type, 1), initial)
 
     def local(self, count: int) -> Pointer[Int]:
         """Room on the stack for `count` 64-bit words."""
-        return Pointer(self.builder, self._allocate(I64, count), np.int64, Int)
-
-    def _allocate(self, kind: ir.Type, count: int) -> Any:
-        slot = self._stack.alloca(kind, count)
-        slot.type = POINTER
-        return slot
+        return Pointer(self.builder, self.builder.allocate(I64, count), np.int64, Int)
 
     @contextlib.contextmanager
     def loop(self, start: Int | int, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
@@ -161,27 +128,23 @@ class Code:
             index = counter.get()
             yield index
             counter.set(index + step)
-            after = self.builder.append_basic_block()
-            self.builder.cbranch((counter.get() < stop).raw, body, after)
-            self.builder.position_at_end(after)
+            after = self.builder.new_block()
+            self.builder.branch((counter.get() < stop).raw, body, after, then=after)
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Exit]:
         """`while True`. Leave it by calling what this yields."""
         body = self._begin_block()
-        after = self.builder.append_basic_block()
+        after = self.builder.new_block()
         yield Exit(self.builder, after)
-        self.builder.branch(body)
-        self.builder.position_at_end(after)
+        self.builder.jump(body, then=after)
 
     @contextlib.contextmanager
     def when(self, condition: Mask) -> Iterator[None]:
-        body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
-        self.builder.cbranch(condition.raw, body, after)
-        self.builder.position_at_end(body)
+        body, after = self.builder.new_block(), self.builder.new_block()
+        self.builder.branch(condition.raw, body, after, then=body)
         yield
-        self.builder.branch(after)
-        self.builder.position_at_end(after)
+        self.builder.jump(after, then=after)
 
     def vectors(self, count: Int) -> Iterator[tuple[Int, Mask | None]]:
         """Cover `count` elements: `for offset, mask in code.vectors(count)`.
@@ -221,33 +184,31 @@ class Code:
 
     def call_address(self, address: Int | int, arguments: Pointer[Int]) -> None:
         if isinstance(address, int):
-            address = Int(self.builder, self.builder.ptrtoint(self.module.pointer_to(address), I64))
-        callee = self.builder.inttoptr(address.raw, _KERNEL_TYPE.as_pointer())
-        self.builder.call(callee, [arguments.raw])
+            symbol = self.builder.pointer_to(address)
+            address = Int(self.builder, self.builder.cast("ptrtoint", symbol, I64))
+        self.builder.write(f"call void {self.pointer_at(address).raw.name}({arguments.raw})")
 
     def pause(self) -> None:
         """Tell the processor that this is a wait loop."""
-        architecture = self.module.triple.partition("-")[0]
+        architecture = self._triple.partition("-")[0]
         if architecture == "x86_64":
-            intrinsic(self.builder, "x86.sse2.pause", VOID, [])
+            self.builder.intrinsic("x86.sse2.pause", VOID, [])
         elif architecture in ("aarch64", "arm64"):
-            intrinsic(self.builder, "aarch64.hint", VOID, [I32(1)])
+            self.builder.intrinsic("aarch64.hint", VOID, [I32(1)])
 
-    def _begin_block(self) -> Any:
-        block = self.builder.append_basic_block()
-        self.builder.branch(block)
-        self.builder.position_at_end(block)
+    def _begin_block(self) -> Block:
+        block = self.builder.new_block()
+        self.builder.jump(block, then=block)
         return block
 
 
 class Exit:
     """The way out of `Code.repeat`."""
 
-    def __init__(self, builder: ir.IRBuilder, after: Any) -> None:
+    def __init__(self, builder: Builder, after: Block) -> None:
         self._builder = builder
         self._after = after
 
     def __call__(self, condition: Mask) -> None:
-        rest = self._builder.append_basic_block()
-        self._builder.cbranch(condition.raw, self._after, rest)
-        self._builder.position_at_end(rest)
+        rest = self._builder.new_block()
+        self._builder.branch(condition.raw, self._after, rest, then=rest)

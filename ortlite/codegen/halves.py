@@ -9,12 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
+from ortlite.codegen.ir import F16, F32, I16, I32, Operand
 from ortlite.codegen.target import current_target, host_triple
-from ortlite.codegen.values import F32, I32, Float, Int
+from ortlite.codegen.values import Float, Int
 
-_I16, _HALF = ir.IntType(16), ir.HalfType()
 _BIAS_GAP = (127 - 15) << 23  # between the exponents of float32 and float16
 _SMALLEST_NORMAL, _OVERFLOW = 2.0**-14, 2.0**16  # of float16
 
@@ -23,9 +22,8 @@ def from_half(stored: Int, dtype: np.dtype[Any]) -> Float:
     """The values of 16-bit patterns."""
     builder = stored.builder
     if dtype == np.float16 and _converts_float16():
-        half = builder.bitcast(stored.raw, stored.retyped(_HALF))
-        return Float(builder, builder.fpext(half, stored.retyped(F32)))
-    bits = stored.like(builder.zext(stored.raw, stored.retyped(I32)))
+        return Float(builder, Float(builder, stored.cast("bitcast", F16)).cast("fpext", F32))
+    bits = stored.like(stored.cast("zext", I32))
     if dtype != np.float16:
         return (bits << 16).as_float()
     size = bits & 0x7FFF
@@ -35,11 +33,10 @@ def from_half(stored: Int, dtype: np.dtype[Any]) -> Float:
     return (result | ((bits & 0x8000) << 16)).as_float()
 
 
-def to_half(value: Float, dtype: np.dtype[Any]) -> Any:
+def to_half(value: Float, dtype: np.dtype[Any]) -> Operand:
     """The 16-bit patterns of the nearest values, ties to even. NaN stays NaN."""
-    builder, stored = value.builder, value.retyped(_I16)
     if dtype == np.float16 and _converts_float16():
-        return builder.bitcast(builder.fptrunc(value.raw, value.retyped(_HALF)), stored)
+        return value.like(value.cast("fptrunc", F16)).cast("bitcast", I16)
     size = abs(value)
     if dtype == np.float16:
         # Adding 0.5 rounds to a multiple of 2**-24, and leaves that in the low bits.
@@ -48,7 +45,7 @@ def to_half(value: Float, dtype: np.dtype[Any]) -> Any:
         bits = subnormal.where(size < _SMALLEST_NORMAL, normal).where(~value.is_nan(), 0x7E00)
     else:
         bits = _rounded(size.as_bits(), 16).where(~value.is_nan(), 0x7FC0)
-    return builder.trunc((bits | ((value.as_bits() >> 16) & 0x8000)).raw, stored)
+    return (bits | ((value.as_bits() >> 16) & 0x8000)).cast("trunc", I16)
 
 
 def _rounded(bits: Int, dropped: int) -> Int:

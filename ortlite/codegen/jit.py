@@ -59,13 +59,13 @@ class Kernel:
     """Machine code. Whoever holds its address must hold the kernel too."""
 
     def __init__(self, code: Code) -> None:
-        self.name: str = code.module.name
+        self.name: str = code.builder.name
         self.parameters, self.argument_count = code.parameters, len(code.parameters)
         self._callees = code.callees
         with _llvm_lock:
             while _retired:
                 _retired.pop().close()
-            engine = _load(_object_file(code.finish()), code.module.addresses)
+            engine = _load(_object_file(code.finish()), code.builder.addresses)
             self.address: int = engine.get_function_address(self.name)
         # Not at exit: daemon threads and other exit handlers may still run it, and compile more.
         weakref.finalize(self, _retired.append, engine).atexit = False

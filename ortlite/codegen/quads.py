@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from ortlite.codegen.builder import Code
+from ortlite.codegen.ir import I8, I16, I32, Operand, Type
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.target import current_target
-from ortlite.codegen.values import I32, Int, Mask, intrinsic, splat
+from ortlite.codegen.values import Int, Mask
 
 QUAD = 4
 PAIR_LIMIT = 128  # 255 times this fits in 16 bits
-_I8, _I16 = ir.IntType(8), ir.IntType(16)
 _ONES, _TOP_BITS = 0x00010001, 0x80808080 - 2**32  # of each pair, and of each byte
 SEGMENT = 16  # bytes; the quick shuffles stay within one
 
@@ -57,7 +56,7 @@ class Dot(enum.Enum):
 def dot(total: Int, features: Int, weights: Int) -> Int:
     """`total` plus, in each lane, the four products of two quads. It is exact modulo 2**32."""
     builder, lanes, kind = total.builder, total.lanes, total.raw.type
-    operands = [_as(features, _I8), _as(weights, _I8)]
+    operands = [_as(features, I8), _as(weights, I8)]
     match Dot.current():
         case Dot.VNNI:
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
@@ -67,11 +66,11 @@ def dot(total: Int, features: Int, weights: Int) -> Int:
             return total + _by_pairs([features], [weights], total.filled(_ONES))
         case Dot.PORTABLE:
             even, odd = (
-                total.like(builder.bitcast(builder.mul(a, b), kind))
+                _like(total, (a * b).raw)
                 for a, b in zip(_widened(features), _widened(weights), strict=True)
             )
             return total + ((even << 16) >> 16) + (even >> 16) + ((odd << 16) >> 16) + (odd >> 16)
-    return total.like(intrinsic(builder, name, kind, [total.raw, *operands]))
+    return total.like(builder.intrinsic(name, kind, [total.raw, *operands]))
 
 
 def joint_dot(total: Int, features: Sequence[Int], weights: Sequence[Int]) -> Int:
@@ -94,7 +93,7 @@ def sorted_parts(weights: Int) -> list[Int]:
     """
     if not Dot.current().limits_pairs:
         return [weights]
-    each, pairs = (weights.like(_as(weights, element)) for element in (_I8, _I16))
+    each, pairs = (weights.like(_as(weights, element)) for element in (I8, I16))
     sizes = (0 - each).where(each < 0, each)
     return [_like(weights, sizes.raw), _like(weights, (pairs >> 15 | 1).raw)]
 
@@ -114,13 +113,13 @@ def _by_pairs(unsigned: Sequence[Int], signed: Sequence[Int], factors: Int) -> I
         if lanes == 8
         else ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
     )
-    words = _as(factors, _I16)
+    words = _as(factors, I16)
     products = (
-        intrinsic(builder, first, words.type, [_as(a, _I8), _as(b, _I8)])
+        builder.intrinsic(first, words.type, [_as(a, I8), _as(b, I8)])
         for a, b in zip(unsigned, signed, strict=True)
     )
-    pairs = functools.reduce(builder.add, products)
-    return factors.like(intrinsic(builder, second, factors.raw.type, [pairs, words]))
+    pairs = functools.reduce(functools.partial(builder.binary, "add"), products)
+    return factors.like(builder.intrinsic(second, factors.raw.type, [pairs, words]))
 
 
 class Recoding(NamedTuple):
@@ -146,25 +145,24 @@ def dealt(row: Int) -> Int:
 
 def interleaved(rows: Sequence[Int]) -> list[Int]:
     """Four `dealt` rows of bytes as four vectors of quads, each quad with a byte of every row."""
-    front, back = _zipped(rows[0], rows[1], _I8), _zipped(rows[2], rows[3], _I8)
-    return [*_zipped(front[0], back[0], _I16), *_zipped(front[1], back[1], _I16)]
+    front, back = _zipped(rows[0], rows[1], I8), _zipped(rows[2], rows[3], I8)
+    return [*_zipped(front[0], back[0], I16), *_zipped(front[1], back[1], I16)]
 
 
 def widened_bytes(quads: Int, factor: int) -> Int:
     """Unsigned bytes times `factor`, in 16 bits each: a vector of twice the length."""
-    builder, lanes = quads.builder, 2 * quads.lanes
-    words = quads.like(builder.zext(_as(quads, _I8), ir.VectorType(_I16, 2 * lanes))) * factor
-    return quads.like(builder.bitcast(words.raw, ir.VectorType(I32, lanes)))
+    words = quads.like(quads.like(_as(quads, I8)).cast("zext", I16)) * factor
+    return quads.like(_as(words, I32))
 
 
 def has_bit(quads: Int, bit: Int) -> Mask:
     """For each byte, whether it has the one bit that every byte of `bit` has."""
-    builder, masked = quads.builder, _as(quads & bit, _I8)
-    return Mask(builder, builder.icmp_signed("!=", masked, ir.Constant(masked.type, None)))
+    builder, masked = quads.builder, _as(quads & bit, I8)
+    return Mask(builder, builder.compare("icmp ne", masked, masked.type(0)))
 
 
 def select_bytes(mask: Mask, chosen: Int, otherwise: Int) -> Int:
-    return _like(chosen, chosen.builder.select(mask.raw, _as(chosen, _I8), _as(otherwise, _I8)))
+    return _like(chosen, chosen.builder.select(mask.raw, _as(chosen, I8), _as(otherwise, I8)))
 
 
 def looks_up_bytes() -> bool:
@@ -174,9 +172,9 @@ def looks_up_bytes() -> bool:
 def look_up_bytes(code: Code, table: Pointer[Int], picks: Int) -> Int:
     """The bytes of the vector at `table` that `picks` number. Slow unless `looks_up_bytes`."""
     if looks_up_bytes():
-        operands = [_as(table.load(picks.lanes), _I8), _as(picks, _I8)]
+        operands = [_as(table.load(picks.lanes), I8), _as(picks, I8)]
         name = "x86.avx512.permvar.qi.512"
-        return _like(picks, intrinsic(picks.builder, name, operands[0].type, operands))
+        return _like(picks, picks.builder.intrinsic(name, operands[0].type, operands))
     found = code.local(picks.lanes // 2).as_integers(np.int32)
     found.store(picks)
     each = found.as_integers(np.uint8)
@@ -191,39 +189,37 @@ def looks_up_in_segments() -> bool:
 
 def look_up_in_segment(table: Pointer[Int], picks: Int) -> Int:
     """The same for the SEGMENT bytes at `table`. Only if `looks_up_in_segments`."""
-    operands = [_as(Int.joined([table.load(SEGMENT // QUAD)] * 2), _I8), _as(picks, _I8)]
-    return _like(picks, intrinsic(picks.builder, "x86.avx2.pshuf.b", operands[0].type, operands))
+    operands = [_as(Int.joined([table.load(SEGMENT // QUAD)] * 2), I8), _as(picks, I8)]
+    return _like(picks, picks.builder.intrinsic("x86.avx2.pshuf.b", operands[0].type, operands))
 
 
 def zipped_bytes(rows: Sequence[Int]) -> Int:
     """Four short rows of bytes as one vector of quads, each quad with a byte of every row."""
     whole = Int.joined(rows)
-    each, length = whole.like(_as(whole, _I8)), whole.lanes
+    each, length = whole.like(_as(whole, I8)), whole.lanes
     picks = [n % QUAD * length + n // QUAD for n in range(QUAD * length)]
     return _like(whole, each.shuffle(each, picks).raw)
 
 
-def _as(quads: Int, element: ir.IntType) -> Any:
-    return quads.builder.bitcast(
-        quads.raw, ir.VectorType(element, 32 * quads.lanes // element.width)
-    )
+def _as(quads: Int, element: Type) -> Operand:
+    lanes = quads.raw.type.bits * quads.lanes // element.bits
+    return quads.builder.cast("bitcast", quads.raw, element.times(lanes))
 
 
-def _like(model: Int, raw: Any) -> Int:
-    return model.like(model.builder.bitcast(raw, model.raw.type))
+def _like(model: Int, raw: Operand) -> Int:
+    return model.like(model.builder.cast("bitcast", raw, model.raw.type))
 
 
-def _widened(quads: Int) -> tuple[Any, Any]:
+def _widened(quads: Int) -> tuple[Int, Int]:
     """The even bytes and the odd ones, with their signs, in 16 bits."""
-    builder, words = quads.builder, _as(quads, _I16)
-    eight = splat(builder, _I16(8), 2 * quads.lanes)
-    return builder.ashr(builder.shl(words, eight), eight), builder.ashr(words, eight)
+    words = quads.like(_as(quads, I16))
+    return (words << 8) >> 8, words >> 8
 
 
-def _zipped(a: Int, b: Int, element: ir.IntType) -> list[Int]:
+def _zipped(a: Int, b: Int, element: Type) -> list[Int]:
     """Elements of each in turn: from the lower half of every segment, and from the upper."""
     first, second = (a.like(_as(each, element)) for each in (a, b))
-    count, length = first.lanes, 8 * SEGMENT // element.width
+    count, length = first.lanes, 8 * SEGMENT // element.bits
     lower = [n - n % length + n % length // 2 + n % 2 * count for n in range(count)]
     return [
         _like(a, first.shuffle(second, [pick + half for pick in lower]).raw)

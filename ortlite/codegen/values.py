@@ -2,71 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import ClassVar, Self
 
-from llvmlite import ir
-
-I1, I32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
-F64, POINTER, VOID = ir.DoubleType(), ir.PointerType(), ir.VoidType()
-
-# A product and a sum may become one FMA. Nothing looser is allowed: masks hold -inf.
-_FLOAT_FLAGS = ("contract",)
-
-
-class Module(ir.Module):  # type: ignore[misc]
-    """Its text has a name for each address, so that it is the same in every process."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.addresses: dict[str, int] = {}
-
-    def pointer_to(self, address: int) -> Any:
-        name = f"ortlite.address.{len(self.addresses)}"
-        self.addresses[name] = address
-        symbol = ir.GlobalVariable(self, ir.ArrayType(I1, 0), name)
-        symbol.type = POINTER
-        return symbol
-
-
-def intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, operands: Sequence[Any]) -> Any:
-    """Call `llvm.<name>`, declaring it at its first use."""
-    name = f"llvm.{name}"
-    if name not in builder.module.globals:
-        signature = ir.FunctionType(result, [operand.type for operand in operands])
-        ir.Function(builder.module, signature, name)
-    return builder.call(builder.module.globals[name], operands)
-
-
-def type_suffix(kind: ir.Type) -> str:
-    """How a type is spelled in the name of an overloaded intrinsic."""
-    if isinstance(kind, ir.VectorType):
-        return f"v{kind.count}{kind.element.intrinsic_name}"
-    return str(kind.intrinsic_name)
-
-
-@functools.cache
-def _integers(values: tuple[int, ...]) -> ir.Constant:
-    """llvmlite is slow to make a vector constant, and to print it the first time."""
-    return ir.Constant(ir.VectorType(I32, len(values)), list(values))
-
-
-def splat(builder: ir.IRBuilder, scalar: Any, lanes: int) -> Any:
-    kind = ir.VectorType(scalar.type, lanes)
-    if isinstance(scalar, ir.Constant):
-        vector = ir.FormattedConstant(scalar.type, f"splat ({scalar})")
-        vector.type = kind  # Given this at once, llvmlite would repeat the text in each lane.
-        return vector
-    single = builder.insert_element(ir.Constant(kind, ir.Undefined), scalar, I32(0))
-    return builder.shuffle_vector(single, single, _integers((0,) * lanes))
+from ortlite.codegen.ir import F32, F64, I1, I32, I64, INTEGERS, Builder, Operand, Type
 
 
 class Value:
     """A scalar or a vector. In an operation with a vector, a scalar stands for every lane."""
 
-    def __init__(self, builder: ir.IRBuilder, raw: Any) -> None:
+    def __init__(self, builder: Builder, raw: Operand) -> None:
         self.builder = builder
         self.raw = raw
 
@@ -76,9 +22,9 @@ class Value:
     @property
     def lanes(self) -> int:
         """The length of a vector; 0 for a scalar."""
-        return int(self.raw.type.count) if isinstance(self.raw.type, ir.VectorType) else 0
+        return self.raw.type.lanes
 
-    def like(self, raw: Any) -> Self:
+    def like(self, raw: Operand) -> Self:
         return type(self)(self.builder, raw)
 
     def in_register(self, *, here: bool = False) -> Self:
@@ -86,33 +32,30 @@ class Value:
 
         With `here`, no load or store moves past this point.
         """
-        identity = ir.FunctionType(self.raw.type, [self.raw.type])
-        return self.like(self.builder.asm(identity, "", "=r,0", [self.raw], side_effect=here))
+        kind, effect = self.raw.type, "sideeffect" if here else ""
+        line = f'call {kind.text} asm {effect} "", "=r,0"({self.raw})'
+        return self.like(self.builder.compute(kind, line))
 
-    def coerce(self, other: Value | float) -> Any:
+    def coerce(self, other: Value | float) -> Operand:
         """`other` as an LLVM value of this one's type."""
         kind = self.raw.type
         if not isinstance(other, Value):
-            if not self.lanes:
-                return ir.Constant(kind, other)
-            return splat(self.builder, ir.Constant(kind.element, other), self.lanes)
-        if other.lanes or not self.lanes:
+            return kind(other)
+        if not kind.lanes or other.lanes:
             return other.raw
-        narrow = isinstance(other, Int) and other.raw.type != kind.element
-        scalar = self.builder.trunc(other.raw, kind.element) if narrow else other.raw
-        return splat(self.builder, scalar, self.lanes)
+        scalar = other.cast("trunc", kind.element) if isinstance(other, Int) else other.raw
+        return self.builder.splat(scalar, kind.lanes)
 
     def filled(self, other: Value | float) -> Self:
         """`other` as a value of this one's type."""
         return self.like(self.coerce(other))
 
     def broadcast(self, lanes: int) -> Self:
-        return self.like(splat(self.builder, self.raw, lanes))
+        return self.like(self.builder.splat(self.raw, lanes))
 
     def shuffle(self, other: Self, picks: Sequence[int]) -> Self:
         """The lanes numbered in `picks`, where those of `other` follow this vector's."""
-        order = _integers(tuple(picks))
-        return self.like(self.builder.shuffle_vector(self.raw, other.raw, order))
+        return self.like(self.builder.shuffle(self.raw, other.raw, picks))
 
     @classmethod
     def joined(cls, vectors: Sequence[Self]) -> Self:
@@ -131,47 +74,57 @@ class Value:
         return total
 
     def lane(self, index: int) -> Self:
-        return self.like(self.builder.extract_element(self.raw, I32(index)))
+        element = self.raw.type.element
+        return self.like(self.builder.apply(element, "extractelement", self.raw, I32(index)))
 
     def with_lane(self, index: int, scalar: Self) -> Self:
-        return self.like(self.builder.insert_element(self.raw, scalar.raw, I32(index)))
+        operands = self.raw, scalar.raw, I32(index)
+        return self.like(self.builder.apply(self.raw.type, "insertelement", *operands))
 
-    def retyped(self, element: ir.Type) -> Any:
-        """The LLVM type of this many `element`s."""
-        return ir.VectorType(element, self.lanes) if self.lanes else element
+    def cast(self, operation: str, element: Type) -> Operand:
+        """Each lane as an `element`, by one of LLVM's conversions."""
+        return self.builder.cast(operation, self.raw, element.times(self.lanes))
+
+    def _binary(self, operation: str, other: Value | float) -> Self:
+        return self.like(self.builder.binary(operation, self.raw, self.coerce(other)))
 
     def _call(self, name: str, *others: Value | float) -> Self:
         operands = [self.raw, *map(self.coerce, others)]
-        name = f"{name}.{type_suffix(self.raw.type)}"
-        return self.like(intrinsic(self.builder, name, self.raw.type, operands))
+        kind = self.raw.type
+        return self.like(self.builder.intrinsic(f"{name}.{kind.suffix}", kind, operands))
 
 
 class Mask(Value):
     """A truth value, or one for each lane."""
 
     def __and__(self, other: Mask) -> Mask:
-        return self.like(self.builder.and_(self.raw, self.coerce(other)))
+        return self._binary("and", other)
 
     def __or__(self, other: Mask) -> Mask:
-        return self.like(self.builder.or_(self.raw, self.coerce(other)))
+        return self._binary("or", other)
 
     def __invert__(self) -> Mask:
-        return self.like(self.builder.xor(self.raw, self.coerce(1)))
+        return self._binary("xor", 1)
 
     def bits(self) -> Int:
         """The lanes as the bits of a scalar, the first lane lowest."""
-        packed = self.builder.bitcast(self.raw, ir.IntType(self.lanes))
-        return Int(self.builder, self.builder.zext(packed, I64))
+        packed = self.builder.cast("bitcast", self.raw, INTEGERS[self.lanes])
+        return Int(self.builder, self.builder.cast("zext", packed, I64))
 
 
 class Number(Value):
     """What integers and floats have in common."""
 
+    # How LLVM spells an operation and a relation for this kind of number.
+    _OPERATION: ClassVar[str]
+    _ORDER: ClassVar[str]
+    _EQUALITY: ClassVar[str]
+
     def _arithmetic(self, operation: str, other: Self | float) -> Self:
-        raise NotImplementedError
+        return self._binary(self._OPERATION.format(operation), other)
 
     def _compare(self, relation: str, other: Self | float) -> Mask:
-        raise NotImplementedError
+        return Mask(self.builder, self.builder.compare(relation, self.raw, self.coerce(other)))
 
     def __add__(self, other: Self | float) -> Self:
         return self._arithmetic("add", other)
@@ -192,19 +145,19 @@ class Number(Value):
         return self.filled(other) - self
 
     def __lt__(self, other: Self | float) -> Mask:
-        return self._compare("<", other)
+        return self._compare(self._ORDER + "lt", other)
 
     def __le__(self, other: Self | float) -> Mask:
-        return self._compare("<=", other)
+        return self._compare(self._ORDER + "le", other)
 
     def __gt__(self, other: Self | float) -> Mask:
-        return self._compare(">", other)
+        return self._compare(self._ORDER + "gt", other)
 
     def __ge__(self, other: Self | float) -> Mask:
-        return self._compare(">=", other)
+        return self._compare(self._ORDER + "ge", other)
 
     def equals(self, other: Self | float) -> Mask:
-        return self._compare("==", other)
+        return self._compare(self._EQUALITY, other)
 
     def where(self, condition: Mask, otherwise: Self | float) -> Self:
         """This value where `condition` holds, and `otherwise` elsewhere."""
@@ -222,11 +175,7 @@ class Number(Value):
 class Int(Number):
     """A signed integer: 64 bits as a scalar, 32 bits in a vector."""
 
-    def _arithmetic(self, operation: str, other: Int | float) -> Self:
-        return self.like(getattr(self.builder, operation)(self.raw, self.coerce(other)))
-
-    def _compare(self, relation: str, other: Int | float) -> Mask:
-        return Mask(self.builder, self.builder.icmp_signed(relation, self.raw, self.coerce(other)))
+    _OPERATION, _ORDER, _EQUALITY = "{}", "icmp s", "icmp eq"
 
     def __floordiv__(self, other: Int | int) -> Int:
         """Neither side may be negative."""
@@ -237,10 +186,10 @@ class Int(Number):
         return self._arithmetic("urem", other)
 
     def __and__(self, other: Int | int) -> Int:
-        return self._arithmetic("and_", other)
+        return self._arithmetic("and", other)
 
     def __or__(self, other: Int | int) -> Int:
-        return self._arithmetic("or_", other)
+        return self._arithmetic("or", other)
 
     def __xor__(self, other: Int | int) -> Int:
         return self._arithmetic("xor", other)
@@ -256,28 +205,24 @@ class Int(Number):
 
     def lowest_bit(self) -> Int:
         """The number of a scalar's lowest set bit; 64 if it has none."""
-        return self.like(intrinsic(self.builder, "cttz.i64", I64, [self.raw, I1(0)]))
+        return self.like(self.builder.intrinsic("cttz.i64", I64, [self.raw, I1(0)]))
 
     def to_float(self) -> Float:
-        return Float(self.builder, self.builder.sitofp(self.raw, self.retyped(F32)))
+        return Float(self.builder, self.cast("sitofp", F32))
 
     def to_float64(self) -> Float:
-        return Float(self.builder, self.builder.sitofp(self.raw, self.retyped(F64)))
+        return Float(self.builder, self.cast("sitofp", F64))
 
     def as_float(self) -> Float:
         """The float32 vector that has these bits."""
-        return Float(self.builder, self.builder.bitcast(self.raw, self.retyped(F32)))
+        return Float(self.builder, self.cast("bitcast", F32))
 
 
 class Float(Number):
     """A float32 unless `widened`, or a vector of them. Comparisons with NaN are false."""
 
-    def _arithmetic(self, operation: str, other: Float | float) -> Self:
-        emit = getattr(self.builder, f"f{operation}")
-        return self.like(emit(self.raw, self.coerce(other), flags=_FLOAT_FLAGS))
-
-    def _compare(self, relation: str, other: Float | float) -> Mask:
-        return Mask(self.builder, self.builder.fcmp_ordered(relation, self.raw, self.coerce(other)))
+    # A product and a sum may become one FMA. Nothing looser is allowed: masks hold -inf.
+    _OPERATION, _ORDER, _EQUALITY = "f{} contract", "fcmp o", "fcmp oeq"
 
     def __truediv__(self, other: Float | float) -> Float:
         return self._arithmetic("div", other)
@@ -286,23 +231,22 @@ class Float(Number):
         return self.filled(other) / self
 
     def __neg__(self) -> Float:
-        return self.like(self.builder.fneg(self.raw))
+        return self.like(self.builder.apply(self.raw.type, "fneg", self.raw))
 
     def __abs__(self) -> Float:
         return self._call("fabs")
 
     def rounded_product(self, other: Float) -> Float:
         """Unlike `*`, it never becomes part of an FMA."""
-        return self.like(self.builder.fmul(self.raw, other.raw))
+        return self._binary("fmul", other)
 
     def widened(self) -> Float:
         """As float64, which mixes only with float64 and with Python's numbers."""
-        return self.like(self.builder.fpext(self.raw, self.retyped(F64)))
+        return self.like(self.cast("fpext", F64))
 
     def narrowed(self) -> Float:
         """As float32, which it may be already."""
-        kind = self.retyped(F32)
-        return self if self.raw.type == kind else self.like(self.builder.fptrunc(self.raw, kind))
+        return self.like(self.cast("fptrunc", F32))
 
     def opaque(self) -> Float:
         """This value, with its origin hidden. LLVM would make a load of each shuffle of a load."""
@@ -312,7 +256,7 @@ class Float(Number):
         """The lanes that `picks` number, modulo 32, of this vector and `upper`. AVX-512 only."""
         operands = [self.raw, picks.raw, upper.raw]
         name = "x86.avx512.vpermi2var.ps.512"
-        return self.like(intrinsic(self.builder, name, self.raw.type, operands))
+        return self.like(self.builder.intrinsic(name, self.raw.type, operands))
 
     def is_nan(self) -> Mask:
         return ~self.equals(self)
@@ -335,8 +279,8 @@ class Float(Number):
 
     def to_int(self) -> Int:
         """Toward zero, in 32 bits. What does not fit gives any value."""
-        return Int(self.builder, self.builder.fptosi(self.raw, self.retyped(I32)))
+        return Int(self.builder, self.cast("fptosi", I32))
 
     def as_bits(self) -> Int:
         """The 32-bit integer vector that has these bits."""
-        return Int(self.builder, self.builder.bitcast(self.raw, self.retyped(I32)))
+        return Int(self.builder, self.cast("bitcast", I32))
