@@ -169,7 +169,9 @@ def _compiler() -> tuple[Any, Any]:
 def _load(object_file: bytes, addresses: Mapping[str, int]) -> Any:
     """An engine owns its machine, which would grow by 750 KB if it did the compiling itself."""
     machine = _host().create_target_machine(jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    with binding.parse_assembly("") as nothing:  # The engine would compile even that.
+        engine = binding.create_mcjit_compiler(nothing, machine)
+        engine.remove_module(nothing)
     for name, address in addresses.items():  # The next kernel gives the names other meanings.
         binding.add_symbol(name, address)
     engine.add_object_file(binding.ObjectFileRef.from_data(object_file))

@@ -196,7 +196,10 @@ class HostAllocator(Allocator):
 def _map_pages(nbytes: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # not shared with a forked child
+    flags = mmap.MAP_PRIVATE  # not shared with a forked child
+    if sys.platform == "linux" and nbytes < _HUGE_PAGES_FROM:
+        flags |= mmap.MAP_POPULATE  # A fault for each page takes longer than to fill it.
+    pages = mmap.mmap(-1, nbytes, flags=flags)
     if sys.platform == "linux" and nbytes >= _HUGE_PAGES_FROM:
         with contextlib.suppress(OSError):  # a kernel without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -32,8 +32,7 @@ Items: TypeAlias = tuple[Size | None, ...]
 ITEM_TYPES = (np.dtype(np.int64), np.dtype(np.int32), np.dtype(np.bool_))
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     """`items` are the elements of a short integer vector or scalar, None where one is unknown."""
 
     type: ValueType  # without a shape
@@ -90,8 +89,7 @@ def resolve_axes(axes: Iterable[int], rank: int) -> list[int]:
     return resolved
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(NamedTuple):
     """A node and the facts of its inputs. Each question raises Unknown if it has no answer."""
 
     node: Node

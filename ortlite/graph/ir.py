@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,7 @@ Constant: TypeAlias = "Array | SparseTensor"
 Dimension: TypeAlias = int | str | None
 
 
-@dataclass(frozen=True)
-class ValueType:
+class ValueType(NamedTuple):
     """What is known of a value before a run. None stands for "unknown"."""
 
     kind: Literal["tensor", "sparse_tensor", "sequence", "map", "optional"] = "tensor"
@@ -59,12 +58,12 @@ class Node:
     def subgraphs(self) -> Iterator[Graph]:
         return (value for value in self.attributes.values() if isinstance(value, Graph))
 
-    def reads(self) -> list[str]:
+    def reads(self) -> Sequence[str]:
         """Every value that the node needs: its inputs, and what its subgraphs capture."""
-        names = [*filter(None, self.inputs)]
+        names = [*filter(None, self.inputs)] if "" in self.inputs else self.inputs
         for value in self.attributes.values():  # Passes call this so often that a generator shows.
-            if isinstance(value, Graph):
-                names += value.captures()
+            if type(value) is Graph:
+                names = names + value.captures()
         return names
 
     def __str__(self) -> str:

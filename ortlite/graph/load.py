@@ -64,7 +64,7 @@ def _fix(declared: ValueType, dimensions: Mapping[str, int]) -> ValueType:
     if declared.shape is None:
         return declared
     shape = (dimensions.get(dim, dim) if isinstance(dim, str) else dim for dim in declared.shape)
-    return replace(declared, shape=tuple(shape))
+    return declared._replace(shape=tuple(shape))
 
 
 def _is_complete(declared: ValueType) -> bool:
@@ -89,4 +89,4 @@ def _check_defaults(graph: Graph) -> None:
                 f"of that name is a {declared.kind} of {dtype} and shape {declared.shape}"
             )
         if declared.is_tensor:
-            graph.types[name] = replace(declared, dtype=dtype)
+            graph.types[name] = declared._replace(dtype=dtype)

@@ -56,24 +56,25 @@ def _rewrite(
         token = os.urandom(16)
         payloads[token] = read_bytes(stream, end - stream.tell())
         return token
-    pieces = []
+    pieces, kept = [], stream.tell()  # Bytes from `kept` on are yet to be passed on.
     # A message of many tiny fields holds no weights, and Python would be slow to walk it.
-    for _ in range(64 + (end - stream.tell()) // 256):
+    for _ in range(64 + (end - kept) // 256):
         start = stream.tell()
         header = _read_header(stream)
         body = stream.tell()
         if header is None or body + header[1] > end:
-            stream.seek(start)
             break
         tag, length = header
         inner = _ROUTES[message].get(tag >> 3)
         if inner and length >= _LARGE and depth < _MAX_DEPTH:
-            content = _rewrite(stream, payloads, inner, body + length, depth + 1)
+            stream.seek(kept)
+            pieces.append(stream.read(body - kept)[: start - kept])
+            content = _rewrite(stream, payloads, inner, kept := body + length, depth + 1)
             pieces += [_varint(tag), _varint(len(content)), content]
         else:
-            stream.seek(start)
-            pieces.append(stream.read(body + length - start))
-    pieces.append(stream.read(end - stream.tell()))
+            stream.seek(body + length)
+    stream.seek(kept)
+    pieces.append(stream.read(end - kept))
     return b"".join(pieces)
 
 

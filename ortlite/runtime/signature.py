@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def output_type(declared: ValueType, inferred: ValueType) -> ValueType:
     if declared.shape is None or inferred.shape is None:
         return declared
     if len(declared.shape) != len(inferred.shape):
-        return replace(declared, shape=None)
+        return declared._replace(shape=None)
     shape = list(declared.shape)
     for axis, size in enumerate(inferred.shape):
         if shape[axis] is None or (isinstance(size, int) and isinstance(shape[axis], str)):
@@ -45,7 +45,7 @@ def output_type(declared: ValueType, inferred: ValueType) -> ValueType:
         elif isinstance(size, int) and size != shape[axis]:
             shape = [a if a == b else None for a, b in zip(shape, inferred.shape, strict=True)]
             break
-    return replace(declared, shape=tuple(shape))
+    return declared._replace(shape=tuple(shape))
 
 
 def type_name(declared: ValueType) -> str:

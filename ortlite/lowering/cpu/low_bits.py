@@ -12,8 +12,9 @@ from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.fused import FusedNode
 from ortlite.graph.ir import Constant, Graph
+from ortlite.kernels.cpu.layout.copying import copy_arrays
 from ortlite.kernels.cpu.products.format import Traits
-from ortlite.kernels.cpu.products.formats.low_bits import LowBits, group_type
+from ortlite.kernels.cpu.products.formats.low_bits import LowBits, codes_of, group_type
 from ortlite.kernels.cpu.products.matmul import WeightProduct
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.packed_lookup import PackedLookup
@@ -57,10 +58,8 @@ def _packed(node: FusedNode, graph: Graph, rows: int, depth: int) -> tuple[Packe
     codes = codes.reshape(rows, -1)
     if missing := matrix["codes"][0].size - codes.shape[1]:  # A table's last group may be short.
         codes = np.pad(codes, [(0, 0), (0, missing)])
-    matrix["codes"], matrix["scale"] = (
-        codes.reshape(matrix["codes"].shape),
-        scales.reshape(rows, -1),
-    )
+    copy_arrays([(codes.reshape(*matrix.shape, -1), codes_of(matrix))])
+    matrix["scale"] = scales.reshape(rows, -1)
     if zero_points:
         matrix["zero"] = zero_points_of(zero_points[0], rows, matrix.shape[1], bits)
     packing = LowBits(matrix, False, Traits(rows, depth, dtype, 1.0, Zeros.PRUNED))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ortlite.devices.discovery import get_driver
@@ -134,7 +135,7 @@ class _Border:
                 self.bring_to_host(node.reads())
                 self.nodes.append(node)
 
-    def bring_to_host(self, names: list[str]) -> None:
+    def bring_to_host(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self._regions and name not in self._downloaded:
                 self._downloaded.add(name)

@@ -7,7 +7,6 @@ where it leaves the graph, where a node needs its own type, and at each of the m
 from __future__ import annotations
 
 import copy
-import dataclasses
 
 import numpy as np
 
@@ -93,7 +92,7 @@ def _takes_float32(node: Node, graph: Graph) -> bool:
 def _as_float32(name: str, graph: Graph) -> Facts:
     described = graph.type_of(name)
     dtype = FLOAT32 if is_half(name, graph) else described.dtype
-    return Facts.of_type(dataclasses.replace(described, dtype=dtype))
+    return Facts.of_type(described._replace(dtype=dtype))
 
 
 class _Widener:
@@ -151,5 +150,5 @@ class _Widener:
 
     def _new_value(self, like: str) -> str:
         name = self._graph.fresh_name(f"{like}/float32")
-        self._graph.types[name] = dataclasses.replace(self._graph.type_of(like), dtype=FLOAT32)
+        self._graph.types[name] = self._graph.type_of(like)._replace(dtype=FLOAT32)
         return name

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from ortlite.graph.fused import FusedNode, Work
@@ -112,6 +110,6 @@ def _cast_first(cast: Node, views: list[Node], graph: Graph) -> list[Node]:
     types = [graph.type_of(node.inputs[0]) for node in (*views, cast)]
     for node, like in zip(ordered, types, strict=True):
         output = result if node is ordered[-1] else graph.fresh_name(result)
-        graph.types[output] = dataclasses.replace(like, dtype=np.dtype(np.float32))
+        graph.types[output] = like._replace(dtype=np.dtype(np.float32))
         node.inputs, node.outputs, source = [source, *node.inputs[1:]], [output], output
     return ordered

@@ -17,22 +17,28 @@ from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replac
 from ortlite.plan.expression import Expression, Term
 
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+_CONVOLUTIONS, _WINDOWS = (
+    ("Conv", "ConvTranspose"),
+    ("MaxPool", "AveragePool", "Resize", "Upsample"),
+)
+_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax")
+_OPERATORS = {*_CONVOLUTIONS, *_WINDOWS, *_REDUCTIONS, *_GLOBAL, "InstanceNormalization"}
 _OPSET = 14  # of the nodes that a bias becomes
 
 
 def fuse_windows(graph: Graph) -> None:
     readers, casts = graph.read_counts(), weight_casts(graph)
     replacements: dict[Node, list[Node]] = {}
-    for node in candidates(graph):
+    for node in candidates(graph, _OPERATORS):
         if not _are_plain(node.inputs[:1], graph):
             continue
-        if node.op_type in ("Conv", "ConvTranspose"):
+        if node.op_type in _CONVOLUTIONS:
             node.refusal = _why_no_convolution(node, graph)
             if not node.refusal:
                 after = _detach_bias(node, graph, readers)
                 head = fused(Work.CONVOLUTION, node, *past_cast(node, 1, casts), graph)
                 replacements[node] = [head, *after]
-        elif node.op_type in ("MaxPool", "AveragePool", "Resize", "Upsample"):
+        elif node.op_type in _WINDOWS:
             node.refusal = _why_no_window(node, graph)
             if not node.refusal:
                 replacements[node] = [fused(Work.WINDOW, node, [node], node.inputs[:1], graph)]
@@ -120,7 +126,7 @@ def _of_planes(node: Node, graph: Graph) -> Expression | None:
 
 
 def _reduces_planes(node: Node, graph: Graph) -> bool:
-    if node.op_type not in ("ReduceMean", "ReduceSum", "ReduceMax"):
+    if node.op_type not in _REDUCTIONS:
         return False
     axes = graph.constants.get(node.inputs[1]) if node.inputs[1:] else node.attributes.get("axes")
     rank = len(graph.type_of(node.inputs[0]).shape or ())

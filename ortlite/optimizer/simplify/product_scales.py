@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from ortlite.framework.sparse_tensor import SparseTensor
@@ -97,7 +95,7 @@ def _scale_the_queries(
     for reader in consumers[scaled]:
         redirect(reader, {scaled: keys})
     product.inputs[0] = graph.fresh_name(queries)
-    graph.types[product.inputs[0]] = dataclasses.replace(graph.type_of(queries), kind="tensor")
+    graph.types[product.inputs[0]] = graph.type_of(queries)._replace(kind="tensor")
     scaling.inputs[place], scaling.outputs = queries, product.inputs[:1]
     return {scaling: [], product: [scaling, product]}
 
@@ -124,7 +122,7 @@ def _sole_feeders(graph: Graph) -> dict[str, Node]:
 def _then(product: Node, steps: list[tuple[str, list[str]]], graph: Graph) -> list[Node]:
     """The product, followed by an operator for each step, with the product of the step's names."""
     nodes, result = [product], product.outputs[0]
-    like_result = dataclasses.replace(graph.type_of(result), kind="tensor")
+    like_result = graph.type_of(result)._replace(kind="tensor")
 
     def add(op_type: str, inputs: list[str], output: str) -> None:
         name = graph.fresh_name(f"{product.name}/{op_type}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import N, Pointer
-from ortlite.codegen.script import Argument, Call, Stage
-from ortlite.codegen.values import Float, Int
+from ortlite.codegen.script import ABSOLUTE, Argument, Call, Stage
+from ortlite.codegen.team import current_team
+from ortlite.codegen.values import Float, Int, Mask
+from ortlite.framework.arrays import Array, address_of
 from ortlite.kernels.cpu.products.non_finite import Witness
-from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
+from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling
 from ortlite.plan.views import FLOAT32, View, as_matrices, merge_axes
 
 _TRANSPOSED_ROWS = 256
@@ -21,6 +23,16 @@ _TRANSPOSED_ROWS = 256
 # The source's element type, and the result's: a float, or bytes for values that are whole.
 Types: TypeAlias = tuple[np.dtype[Any], np.dtype[Any]]
 _SINGLE = FLOAT32, FLOAT32
+_Span: TypeAlias = tuple[Int | int, Int]  # a start and a stop
+
+
+def copy_arrays(pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Copy each source to its result now. NumPy is several times slower across layouts.
+
+    Both must be aligned, and hold values that float32 does; or both be int32.
+    """
+    views = [[View.of(array, ABSOLUTE, address_of(array)) for array in pair] for pair in pairs]
+    current_team().run_stages(*[copy_stage(*pair) for pair in views])
 
 
 def copy_stage(source: View, result: View) -> Stage:
@@ -77,7 +89,7 @@ class _Copy:
 
     def __init__(self, code: Code, types: Types) -> None:
         source, result = types
-        self._is_boolean = source == np.bool_
+        self._code, self._is_boolean = code, source == np.bool_
         stored = np.dtype(np.uint8) if self._is_boolean else source
         self.source = code.elements(stored)
         self.source_row, self.source_lane = code.integer(), code.integer()
@@ -90,19 +102,25 @@ class _Copy:
             return loaded
         return (loaded.at_most(1) if self._is_boolean else loaded).to_float()
 
+    def by_elements(self, rows: _Span, lanes: _Span, witness: Witness | None) -> None:
+        code = self._code
+        with code.loop(*rows) as row:
+            source, result = (
+                self.source + row * self.source_row,
+                self.result + row * self.result_row,
+            )
+            with code.loop(*lanes) as lane:
+                element = self.as_float(source[lane * self.source_lane])
+                result[lane * self.result_lane] = element
+                if witness:
+                    witness.see([code.vector(element)])
+
 
 @generated
 def _copy_elements(code: Code, watched: bool, types: Types) -> None:
-    copy, witness = _Copy(code, types), Witness(code)
-    with code.loop(0, copy.rows) as row:
-        source, result = copy.source + row * copy.source_row, copy.result + row * copy.result_row
-        with code.loop(0, copy.lanes) as lane:
-            element = result[lane * copy.result_lane] = copy.as_float(
-                source[lane * copy.source_lane]
-            )
-            if watched:
-                witness.see([code.vector(element)])
-    if watched:
+    copy, witness = _Copy(code, types), Witness(code) if watched else None
+    copy.by_elements((0, copy.rows), (0, copy.lanes), witness)
+    if witness:
         witness.report(code.floats())
 
 
@@ -119,35 +137,38 @@ def _copy_rows(code: Code, padded: bool, types: Types) -> None:
 @generated
 def _transpose(code: Code, watched: bool, types: Types) -> None:
     """Goes square by square: a vector of rows from each lane becomes a vector of lanes."""
-    copy, side, witness = _Copy(code, types), code.lanes, Witness(code)
+    copy, side, witness = _Copy(code, types), code.lanes, Witness(code) if watched else None
+    # Without a masked form, LLVM would write a branch for each element, and compile them slowly.
+    can_mask = code.target.has("avx512bw") or min(each.itemsize for each in types) >= ITEM
+
+    def flip(steps: list[Int], in_rows: Mask | None = None) -> Iterator[tuple[Pointer[Any], Float]]:
+        source = copy.source + lane * copy.source_lane + row
+        square = [copy.as_float(start.load(side, in_rows)) for start in _every(source, steps)]
+        if witness:
+            witness.see(square)
+        result = copy.result + row * copy.result_row + lane
+        return zip(_every(result, [copy.result_row] * (side - 1)), flipped(square), strict=True)
+
     # Along the longer side first, so that the operand which is not in cache is read as streams.
     along_lanes = copy.lanes > copy.rows
     with code.loop(0, copy.rows.at_most(copy.lanes), side) as outer:
         with code.loop(0, copy.rows.at_least(copy.lanes), side) as inner:
             row, lane = outer.where(along_lanes, inner), inner.where(along_lanes, outer)
-            source = copy.source + lane * copy.source_lane + row
-            result = copy.result + row * copy.result_row + lane
             rows, lanes = copy.rows - row, copy.lanes - lane
             whole = (rows >= side) & (lanes >= side)
             with code.when(whole):
-                steps = [copy.source_lane] * (side - 1)
-                square = [copy.as_float(start.load(side)) for start in _every(source, steps)]
-                if watched:
-                    witness.see(square)
-                starts = _every(result, [copy.result_row] * (side - 1))
-                for start, vector in zip(starts, flipped(square), strict=True):
+                for start, vector in flip([copy.source_lane] * (side - 1)):
                     start.store(vector)
             with code.when(~whole):
-                # Lanes beyond the edge repeat the last one, and are not stored.
-                steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
-                in_rows, in_lanes = code.first_lanes(rows), code.first_lanes(lanes)
-                square = [copy.as_float(at.load(side, in_rows)) for at in _every(source, steps)]
-                if watched:
-                    witness.see(square)
-                starts = _every(result, [copy.result_row] * (side - 1))
-                for n, (start, vector) in enumerate(zip(starts, flipped(square), strict=True)):
-                    start.store(vector, in_lanes & (rows > n))
-    if watched:
+                if can_mask:  # Lanes beyond the edge repeat the last one, and are not stored.
+                    steps = [copy.source_lane.where(lanes > n, 0) for n in range(1, side)]
+                    in_lanes = code.first_lanes(lanes)
+                    for n, (start, vector) in enumerate(flip(steps, code.first_lanes(rows))):
+                        start.store(vector, in_lanes & (rows > n))
+                else:
+                    ends = row + rows.at_most(side), lane + lanes.at_most(side)
+                    copy.by_elements((row, ends[0]), (lane, ends[1]), witness)
+    if witness:
         witness.report(code.floats())
 
 

@@ -17,8 +17,11 @@ from ortlite.framework.allocator import HOST
 from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.element_types import HALF_FLOATS
 from ortlite.framework.rounding import divide_up
+from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.layout.copying import copy_arrays
 from ortlite.kernels.cpu.products.non_finite import Zeros, give_up
+from ortlite.sparse.host import densify
 
 FLOATS = (np.dtype(np.float32), *HALF_FLOATS)
 INTEGERS = (np.dtype(np.int8), np.dtype(np.int16))  # see integer_tiles.py
@@ -123,6 +126,14 @@ class Packing(ABC):
     def allocate(shape: Shape, dtype: npt.DTypeLike) -> Array:
         """Uninitialised memory for one of `arrays`, which goes back to the system with it."""
         return HOST.allocate(math.prod(shape) * np.dtype(dtype).itemsize).as_array(dtype, shape)
+
+    def fill_blocks(self, blocks: Array, matrix: Constant, transposed: bool) -> None:
+        """Every value, as [block][row][input within the block]. The last is padded with zeros."""
+        array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
+        array = np.require(array.T if transposed else array, requirements="A")
+        blocks[-1, :, (self.traits.depth - 1) % self.block + 1 :] = 0
+        parts = [array[:, at : at + self.block] for at in range(0, self.traits.depth, self.block)]
+        copy_arrays([(part, blocks[n, :, : part.shape[1]]) for n, part in enumerate(parts)])
 
     @property
     def nbytes(self) -> int:

@@ -11,15 +11,11 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.script import ABSOLUTE
 from ortlite.codegen.target import CACHE_LINE, current_target
-from ortlite.codegen.team import current_team
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.framework.arrays import Array, address_of
+from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
-from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
-from ortlite.kernels.cpu.layout.copying import copy_stage
 from ortlite.kernels.cpu.products.format import FLOATS, Packing, Traits, streaming_cost
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.tiles import (
@@ -31,8 +27,6 @@ from ortlite.kernels.cpu.products.tiles import (
     multiply_dense,
 )
 from ortlite.kernels.cpu.tiling import even_piece
-from ortlite.plan.views import View
-from ortlite.sparse.host import densify
 
 _DOT_ROWS = 4
 _WIDENED = 8  # at once
@@ -58,20 +52,14 @@ class Dense(Packing):
         return even_piece(traits.depth, BLOCK), traits.chunk or 4 * current_target().dense_rows
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
-        array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
-        array = np.require(array.T if transposed else array, requirements="A")
-        rows, depth, dtype, *_ = self.traits
+        rows, _, dtype, *_ = self.traits
         widened = _WIDENED_SPARE_ROWS + divide_up(current_target().lanes, self.block)
         spare = _DOT_ROWS - 1 if dtype == np.float32 else widened  # Tiles read on.
         memory = self.allocate((self.block_count * rows + spare, self.block), dtype)
         self.arrays, self.numbers = {"values": memory}, {"all_rows": rows, "block": self.block}
         self._blocks = memory[:-spare].reshape(self.block_count, rows, self.block)
-        memory[-spare:] = self._blocks[-1, :, (depth - 1) % self.block + 1 :] = 0
-        stages = []
-        for first, block in zip(range(0, depth, self.block), self._blocks, strict=True):
-            source = array[:, first : first + self.block]
-            stages.append(copy_stage(_view(source), _view(block[:, : source.shape[1]])))
-        current_team().run_stages(*stages)
+        memory[-spare:] = 0
+        self.fill_blocks(self._blocks, matrix, transposed)
 
     def unpack(self) -> Array:
         rows, depth, *_ = self.traits
@@ -88,10 +76,6 @@ class Dense(Packing):
 
 
 FORMAT = Dense
-
-
-def _view(array: Array) -> View:
-    return View.of(array, ABSOLUTE, address_of(array))
 
 
 def _rows_of(code: Code, task: TileTask, dtype: np.dtype[Any]) -> tuple[Pointer[Float], Int]:

@@ -1,7 +1,6 @@
 """Every 8-bit weight, as [block][row][input within the block].
 
-What `dot` cannot take of a quad, because a weight does not fit a byte or a pair would saturate, is
-its excess: further quads in a list, by block and row. Trained weights have little.
+The excess, which `dot` cannot take, is in a list by block and row.
 """
 
 from __future__ import annotations
@@ -14,13 +13,13 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.quads import PAIR_LIMIT, QUAD, Dot, dealt, dot, interleaved
+from ortlite.codegen.quads import QUAD, Dot, dealt, dot, interleaved
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.values import Int
 from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
-from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.products.excess import take_excess
 from ortlite.kernels.cpu.products.format import INTEGERS, Packing, Traits, streaming_cost
 from ortlite.kernels.cpu.products.integer_tiles import (
     CACHED_BLOCK,
@@ -30,15 +29,12 @@ from ortlite.kernels.cpu.products.integer_tiles import (
 )
 from ortlite.kernels.cpu.products.tiles import lane_totals, widths
 from ortlite.kernels.cpu.tiling import PANEL, even_piece
-from ortlite.sparse.host import densify
 
 _CHUNK = 24  # a multiple of every tile's rows
 _DOT_ROWS = 4
 _UNROLLED = 4  # quads; a block has a multiple, and is padded with zeros
-_SAMPLE, _MOST_CLASHES = 4096, 0.08  # More would take the time saved, and much memory.
 _SPARE_BYTES = 16 * CACHED_BLOCK  # Tiles read whole vectors, and whole sets of rows.
 _PREFETCH_BYTES = 4096
-_EVEN_BYTES = 0x00FF00FF00FF00FF
 
 
 class DenseQuads(Packing):
@@ -58,19 +54,14 @@ class DenseQuads(Packing):
         return even_piece(traits.depth, CACHED_BLOCK, _UNROLLED * QUAD), traits.chunk or _CHUNK
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
-        array = densify(matrix) if isinstance(matrix, SparseTensor) else matrix
-        array, (rows, depth, dtype, *_) = array.T if transposed else array, self.traits
+        rows, _, dtype, *_ = self.traits
         memory = self.allocate((self.block_count * rows * self.block + _SPARE_BYTES,), np.int8)
-        memory.fill(0)
+        memory[-_SPARE_BYTES:] = 0
         self.arrays = {"values": memory}
-        blocks = self._blocks() if dtype == np.int8 else np.zeros_like(self._blocks(), dtype)
-        for first, block in zip(range(0, depth, self.block), blocks, strict=True):
-            block[:, : depth - first] = array[:, first : first + self.block]
-        places, weights = _take_excess(blocks.reshape(-1, QUAD))
-        self._blocks()[...] = blocks
-        joint = 2 if _gains_by_joining(values := self._blocks().reshape(-1, 2 * QUAD)) else 1
-        if joint == 2:
-            places, weights = _take_clashes(values, places, weights)
+        values = self._blocks()
+        blocks = values if dtype == np.int8 else np.empty_like(values, dtype)
+        self.fill_blocks(blocks, matrix, transposed)
+        places, weights, joint = take_excess(blocks, values)
 
         chunk_count, quads = divide_up(rows, self.chunk), self.block // QUAD
         firsts = np.add.outer(np.arange(self.block_count) * rows, np.arange(0, rows, self.chunk))
@@ -100,61 +91,6 @@ class DenseQuads(Packing):
 
 
 FORMAT = DenseQuads
-
-
-def _take_excess(quads: Array) -> tuple[Array, Array]:
-    """Leave in `quads` what fits. Returns the rest: sorted places, and a quad as int32 for each."""
-    suspects = [np.empty(0, np.int64)]
-    if quads.dtype != np.int8:
-        suspects.append(np.flatnonzero(quads != quads.astype(np.int8)) // QUAD)
-    if Dot.current().limits_pairs:
-        sums = np.add(quads.ravel()[::2], quads.ravel()[1::2], dtype=np.int16)
-        suspects.append(np.flatnonzero(abs(sums) > PAIR_LIMIT) // 2)
-    places = np.unique(np.concatenate(suspects))
-    rest = quads[places].astype(np.int16)
-    quads[places] = part = _fitting(rest)
-    found, parts = [places[:0]], [part[:0]]
-    while (is_left := (rest := rest - part).any(axis=1)).any():
-        places, rest = places[is_left], rest[is_left]
-        found.append(places)
-        parts.append(part := _fitting(rest))
-    order = np.argsort(places := np.concatenate(found), kind="stable")
-    return places[order], np.concatenate(parts)[order].astype(np.int8).view(np.int32)
-
-
-def _fitting(quads: Array) -> Array:
-    part: Array = quads.clip(-128, 127)
-    if Dot.current().limits_pairs:
-        part[:, 1::2] = (part[:, ::2] + part[:, 1::2]).clip(-PAIR_LIMIT, PAIR_LIMIT) - part[:, ::2]
-    return part
-
-
-def _gains_by_joining(couples: Array) -> bool:
-    """Whether to take two quads at a time in a `joint_dot`, by a sample of such couples."""
-    sample = couples[:: len(couples) // _SAMPLE | 1]
-    return Dot.current().limits_pairs and len(_clashes(sample)) <= _MOST_CLASHES * len(sample)
-
-
-def _clashes(couples: Array) -> Array:
-    """The couples of quads that `joint_dot` cannot take.
-
-    Each is added up inside one word, in 16-bit fields, since NumPy is slow on strided bytes.
-    """
-    magnitudes, is_negative = np.abs(couples), couples >> 7
-    flags = np.zeros(len(couples), np.uint64)
-    for of_one_sign in (magnitudes & is_negative, magnitudes & ~is_negative):
-        words = of_one_sign.view(np.uint64).ravel()
-        pairs = (words & _EVEN_BYTES) + (words >> 8 & _EVEN_BYTES)
-        flags |= pairs + (pairs >> 32) + (0x7FFF - PAIR_LIMIT) * 0x10001
-    return np.flatnonzero(flags & 0x80008000)
-
-
-def _take_clashes(couples: Array, places: Array, weights: Array) -> tuple[Array, Array]:
-    """Add the second quad of each clash to the excess."""
-    quads, taken = couples.view(np.int32).reshape(-1, 1), 2 * _clashes(couples) + 1
-    places, weights = np.concatenate([places, taken]), np.concatenate([weights, quads[taken]])
-    quads[taken], order = 0, np.argsort(places, kind="stable")
-    return places[order], weights[order]
 
 
 def _rows_of(code: Code, task: IntegerTask) -> tuple[Pointer[Int], Int]:

@@ -20,6 +20,7 @@ from ortlite.codegen.values import Float, Int
 from ortlite.framework.arrays import Array
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.layout.copying import copy_arrays
 from ortlite.kernels.cpu.products.format import Packing, Traits, streaming_cost
 from ortlite.kernels.cpu.products.non_finite import give_up
 from ortlite.kernels.cpu.products.tiles import DenseRows, TileTask, multiply_dense
@@ -33,6 +34,11 @@ def group_type(size: int, bits: int, zero_type: npt.DTypeLike | None) -> np.dtyp
     """With no zero point, it is the middle code. The lowest bits of a byte come first."""
     fields = [("codes", np.uint8, (size // 8, bits)), ("scale", np.float32, ())]
     return np.dtype(fields if zero_type is None else [*fields, ("zero", zero_type, ())])
+
+
+def codes_of(matrix: Array) -> Array:
+    """A view of the bytes of each group's codes."""
+    return matrix["codes"].reshape(*matrix.shape, -1)
 
 
 class _Layout(NamedTuple):
@@ -76,7 +82,8 @@ class LowBits(Packing):
     def pack(self, matrix: Constant, transposed: bool) -> None:
         assert isinstance(matrix, np.ndarray)
         layout = self._layout = _Layout.of(matrix.dtype)
-        words = np.ascontiguousarray(matrix["codes"]).reshape(len(matrix), -1).view("<i4")
+        groups = codes_of(matrix).view(f"V{layout.size * layout.bits // 8}")  # copied whole
+        words = np.ascontiguousarray(groups).reshape(len(matrix), -1).view("<i4")
         self.arrays = {"codes": self._in_panels(words, layout.words)}
         for name in ("scale",) if layout.zero_type is None else ("scale", "zero"):
             self.arrays[name] = self._in_panels(matrix[name], layout.groups)
@@ -111,7 +118,8 @@ class LowBits(Packing):
         if (panels * height, blocks * width) != matrix.shape:
             matrix = np.pad(matrix, [(0, panels * height - rows), (0, blocks * width - columns)])
         result = self.allocate((blocks, panels, width, height), matrix.dtype)
-        result[...] = matrix.reshape(panels, height, blocks, width).transpose(2, 0, 3, 1)
+        parts = np.require(matrix, requirements="A").reshape(panels, height, blocks, width)
+        copy_arrays([(parts.transpose(2, 0, 3, 1), result)])
         return result
 
 
