@@ -50,6 +50,11 @@ def test_text_from_start_to_finish(text):
     assert 0.9 < result["agreements"][0]["figures"]["rank_correlation"] < 1
 
 
+def test_a_tokenizers_with_another_api_is_named(text, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    assert "before 1.0, not 1.0.1" in text("compress model.onnx o --text lines.txt").error
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

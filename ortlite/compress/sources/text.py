@@ -17,7 +17,7 @@ from ortlite.compress.sources.files import (
     required_inputs,
     shuffled_groups,
 )
-from ortlite.framework.status import invalid_argument
+from ortlite.framework.status import invalid_argument, not_implemented
 from ortlite.graph.ir import Graph
 from ortlite.tools.decoder import IDS
 
@@ -134,6 +134,11 @@ def _field(encoding: Any, field: str) -> Any:
 
 def _load_tokenizer(path: Path) -> Any:
     tokenizers = import_extra("tokenizers", "text", "reading text")
+    if not tokenizers.__version__.startswith("0."):
+        raise not_implemented(
+            f"reading text needs a tokenizers before 1.0, not {tokenizers.__version__}; "
+            'run pip install "ortlite[text]"'
+        )
     with reading(path):
         content = path.read_text("utf-8-sig")
     try:
