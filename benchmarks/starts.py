@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,8 @@ import numpy as np
 from benchmarks.figures import Figure, memory_of
 from ortlite.codegen.cache import FOLDER_VARIABLE
 from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine, EngineProcess, Feeds
+
+T = TypeVar("T")
 
 
 def first_result(model: Path, feeds: Feeds, at_most: float | None, *, later: bool) -> Figure:
@@ -26,9 +29,12 @@ def first_result(model: Path, feeds: Feeds, at_most: float | None, *, later: boo
 
 
 def resident_memory(model: Path, feeds: Feeds, at_most: float, *, later: bool) -> Figure:
-    ours, theirs = _round(model, feeds, lambda p: memory_of(p).resident / 1e6, later)
-    note = f"{ours:.0f} MB against {theirs:.0f} MB"
-    return Figure(ours / theirs, "× ORT", at_most=at_most, note=note)
+    ours, theirs = _round(model, feeds, memory_of, later)
+    note = (
+        f"{ours.resident / 1e6:.0f} MB against {theirs.resident / 1e6:.0f} MB; "
+        f"private, {ours.private / 1e6:.0f} against {theirs.private / 1e6:.0f}"
+    )
+    return Figure(ours.resident / theirs.resident, "× ORT", at_most=at_most, note=note)
 
 
 def both_starts(cases: dict[str, Callable[..., Figure]]) -> dict[str, Callable[[], Figure]]:
@@ -40,9 +46,9 @@ def both_starts(cases: dict[str, Callable[..., Figure]]) -> dict[str, Callable[[
 
 
 def _round(
-    model: Path, feeds: Feeds, measure: Callable[[EngineProcess], float], later: bool
-) -> tuple[float, float]:
-    def start(engine: Engine) -> float:
+    model: Path, feeds: Feeds, measure: Callable[[EngineProcess], T], later: bool
+) -> tuple[T, T]:
+    def start(engine: Engine) -> T:
         with EngineProcess(engine, model, [feeds], threads=1) as process:
             return measure(process)
 

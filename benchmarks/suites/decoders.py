@@ -1,9 +1,11 @@
 """Generating text: a prompt of a new length, then greedy tokens. The engines take turns."""
 
 import itertools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -75,16 +77,25 @@ def first_prompt(model: Callable[[], Path], *, later: bool) -> Figure:
 
 
 def memory_growth() -> Figure:
-    """Over 60 prompts, after 30 others of the same range of lengths."""
-    session, resident = new_session(ORTLITE, generation.smollm2_4_bits()), []
+    """Over 60 prompts, after 30 others of the same range of lengths.
+
+    In this process, results would wander through the holes that earlier cases left in the heap.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        early, late = pool.submit(_resident_mebibytes, generation.smollm2_4_bits()).result()
+    note = f"{early:.0f} MiB, then {late:.0f} MiB"
+    return Figure(late / early, "× memory", at_most=1.05, note=note)
+
+
+def _resident_mebibytes(model: Path) -> list[float]:
+    session, resident = new_session(ORTLITE, model), []
     for lengths in np.split(np.random.default_rng(0).permutation(np.arange(4, 94)), [30]):
         for length in lengths:
             list(itertools.islice(greedy(session, prompt(int(length))), 6))
         if (sizes := Worker().memory()) is None:
             raise UnavailableError("a process's memory is measured on Linux only")
         resident.append(sizes[0] / 2**20)
-    note = f"{resident[0]:.0f} MiB, then {resident[1]:.0f} MiB"
-    return Figure(resident[1] / resident[0], "× memory", at_most=1.05, note=note)
+    return resident
 
 
 def _compared(

@@ -19,7 +19,7 @@ from ortlite.optimizer.settings import Settings
 from ortlite.runtime.feeds import Input, feed_reader
 from ortlite.runtime.options import RunOptions
 from ortlite.runtime.planner import plan
-from ortlite.runtime.process import return_freed_memory
+from ortlite.runtime.process import return_freed_memory, unmap_compiler
 from ortlite.runtime.profiler import Profiler
 from ortlite.runtime.results import placed, result
 from ortlite.runtime.scalars import add_axes, extra_axes
@@ -91,6 +91,7 @@ class Executor:
         if not self._has_run:  # Compiling and planning have left holes in the heap.
             self._has_run = True
             return_freed_memory()
+            unmap_compiler()
         if profiler is not None:
             profiler.record_phase("model_run", start)
         return results
@@ -100,6 +101,7 @@ class Executor:
         self._team.close()
         get_allocator("cpu").shrink()
         return_freed_memory()
+        unmap_compiler()
 
     def _requested(self, names: Iterable[str]) -> tuple[str, ...]:
         if not isinstance(names, list) and (isinstance(names, str) or not np.iterable(names)):

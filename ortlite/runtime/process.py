@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,20 @@ def return_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
+def unmap_compiler() -> None:
+    """Take LLVM's machine code, up to 50 MB, out of the resident set until it is next needed.
+
+    The system keeps those pages in its cache of files, but now drops them first, and no longer
+    counts them against this process. Nothing writes to them, so nothing is lost.
+    """
+    for line in _text(Path("/proc/self/maps")).splitlines():
+        span, permissions, *_ = line.split(maxsplit=2)
+        if permissions == "r-xp" and line.endswith("/libllvmlite.so"):
+            start, end = (int(address, 16) for address in span.split("-"))
+            size = ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+
+
 def _control_groups(membership: Path, mount: Path) -> Iterator[Path]:
     for line in _words(membership):
         controllers, _, path = line.partition(":")[2].partition(":")
@@ -45,7 +60,11 @@ def _control_groups(membership: Path, mount: Path) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -1,8 +1,13 @@
 import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from ortlite.runtime.process import available_cores, cpu_quota
+from ortlite.runtime.process import available_cores, cpu_quota, unmap_compiler
+from tests.codegen.test_jit import constant, result_of
 
 
 @pytest.mark.parametrize(
@@ -35,3 +40,20 @@ def test_the_affinity_mask_limits_the_cores():
         assert available_cores() == 1
     finally:
         os.sched_setaffinity(0, mask)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_compiler_leaves_the_resident_set_and_still_works():
+    def kilobytes():
+        pattern = r"r-xp.*/libllvmlite\.so\n(?:.*\n)*?Rss: *(\d+)"
+        return int(re.search(pattern, Path("/proc/self/smaps").read_text())[1])
+
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(lambda: [result_of(constant(-n)) for n in range(20)])
+        while not compiling.done():
+            unmap_compiler()
+    assert compiling.result() == [-n for n in range(20)]
+    assert result_of(constant(-20)) == -20
+    assert kilobytes() > 1000
+    unmap_compiler()
+    assert kilobytes() < 1000

@@ -44,6 +44,7 @@ class Memory(NamedTuple):
 
     resident: int
     peak: int
+    private: int  # without the pages of files, such as libraries, which processes share
 
 
 class EngineProcess:

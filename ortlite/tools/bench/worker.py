@@ -96,15 +96,14 @@ class Worker:
     def generate(self, request: Request) -> Generated:
         return generate(self._session, request)
 
-    def memory(self) -> tuple[int, int] | None:
-        """Resident bytes, now and at their peak, on systems that have /proc."""
+    def memory(self) -> tuple[int, ...] | None:
+        """Resident bytes, now, at their peak and outside files, on systems that have /proc."""
         status = Path("/proc/self/status")
         if not status.exists():
             return None
         gc.collect()
         fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
-        resident, peak = (int(fields[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM"))
-        return resident, peak
+        return tuple(int(fields[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM", "RssAnon"))
 
 
 def _serve() -> None:
