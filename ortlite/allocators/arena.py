@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ortlite.framework.allocator import Allocator, Buffer, format_bytes
+from ortlite.framework.allocator import HUGE_PAGE, Allocator, Buffer, format_bytes
 from ortlite.framework.arrays import Shape
 from ortlite.framework.element_types import DType
 from ortlite.framework.status import Error, StatusCode, check_type, invalid_argument
 
 # Regions grow with the arena between these sizes; a larger block gets a region of its own size.
-_SMALLEST_REGION = 1 << 20
+# On small pages, a workspace's scratch would fall unevenly on the sets of the second cache level.
+_SMALLEST_REGION = HUGE_PAGE
 _LARGEST_SHARED_REGION = 32 << 20
 
 

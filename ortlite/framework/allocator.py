@@ -22,7 +22,7 @@ from ortlite.framework.status import Error, StatusCode, invalid_argument, not_im
 HOST_ALIGNMENT = 64  # a cache line, and the widest vector
 MAX_RANK = 64  # NumPy's
 _MAP_FROM = 256 << 10
-_HUGE_PAGES_FROM = 4 << 20
+HUGE_PAGE = 2 << 20
 
 
 def _default_limit() -> int:
@@ -188,22 +188,25 @@ class HostAllocator(Allocator):
             return aligned_empty(nbytes, np.uint8)
         # malloc may keep what is freed; a mapping goes straight back to the system.
         try:
-            return np.frombuffer(_map_pages(nbytes), np.uint8)
+            return _map_pages(nbytes)
         except (OSError, OverflowError) as error:
             raise MemoryError(str(error)) from None
 
 
-def _map_pages(nbytes: int) -> mmap.mmap:
+def _map_pages(nbytes: int) -> Array:
     if sys.platform == "win32":
-        return mmap.mmap(-1, nbytes)
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
     flags = mmap.MAP_PRIVATE  # not shared with a forked child
-    if sys.platform == "linux" and nbytes < _HUGE_PAGES_FROM:
+    if sys.platform == "linux":
+        if nbytes >= HUGE_PAGE:
+            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=flags)
+            start = -address_of(np.frombuffer(pages, np.uint8)) % HUGE_PAGE
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                pages.madvise(mmap.MADV_NOHUGEPAGE)  # A last one would be partly wasted.
+                pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+            return np.frombuffer(pages, np.uint8, nbytes, start)
         flags |= mmap.MAP_POPULATE  # A fault for each page takes longer than to fill it.
-    pages = mmap.mmap(-1, nbytes, flags=flags)
-    if sys.platform == "linux" and nbytes >= _HUGE_PAGES_FROM:
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return pages
+    return np.frombuffer(mmap.mmap(-1, nbytes, flags=flags), np.uint8)
 
 
 HOST = HostAllocator()

@@ -20,6 +20,7 @@ BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 LONG_BLOCK = 4096  # the same for a single token
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4
+_FEWEST_SUMS = 8  # in registers; with fewer, an FMA waits for the one before
 _LONG_STEP = 16  # FMAs. They hide a loop's counting, so unrolling would only slow the compiling.
 
 
@@ -134,7 +135,8 @@ def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
 def _multiply_rows(
     code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, unrolled: int
 ) -> None:
-    widest, last = code.target.dense_vectors, task.rows - first - 1
+    widest = max(code.target.dense_vectors, _FEWEST_SUMS // count)
+    last = task.rows - first - 1
     # Rows past the last repeat it, and go to the spare rows of the sums.
     rows = [weights.start + last.at_most(n) * weights.row_stride for n in range(count)]
     rows = [row.in_register() for row in rows]
