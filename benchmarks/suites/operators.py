@@ -53,6 +53,18 @@ def _running_sum(axis: int) -> Graph:
     return _single("CumSum", {"x": _floats(512, 4096)}, {"axis": np.array(axis)})
 
 
+def _best_class() -> Graph:
+    """Of each pixel, as a segmentation ends."""
+    return _single("ArgMax", {"x": _floats(1, 21, 512, 512)}, {}, axis=1)
+
+
+def _suppression(classes: int, boxes: int, least_score: float) -> Graph:
+    feeds = {"boxes": _floats(1, boxes, 4) + 0.5, "scores": _floats(1, classes, boxes) + 0.5}
+    feeds["boxes"][..., 2:] /= 3
+    limits = {"most": np.array([100]), "iou": np.float32([0.5]), "least": np.float32([least_score])}
+    return _single("NonMaxSuppression", feeds, limits, center_point_box=1)
+
+
 def _lstm(steps: int, batch: int, hidden: int) -> Graph:
     weights = {name: _floats(1, 4 * hidden, hidden) / 10 for name in "wr"}
     return _single("LSTM", {"x": _floats(steps, batch, hidden)}, weights, hidden_size=hidden)
@@ -82,6 +94,9 @@ _GRAPHS: dict[str, tuple[Callable[[], Graph], float | None]] = {
     "top-50-of-a-vocabulary": (partial(_top_k, 8, 50_000, 50), 1),
     "top-20-neighbours": (partial(_top_k, 1024, 1024, 20), 1),
     "running-sum-down-columns": (partial(_running_sum, 0), None),
+    "best-class-of-each-pixel": (_best_class, None),
+    "suppression-80-classes": (partial(_suppression, 80, 8400, 0.99), None),
+    "suppression-of-proposals": (partial(_suppression, 1, 6000, 0.0), None),
     "lstm-1x200": (partial(_lstm, 200, 1, 128), None),
     "lstm-32x50": (partial(_lstm, 50, 32, 256), None),
 }

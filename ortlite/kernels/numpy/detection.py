@@ -1,5 +1,6 @@
 """Operators of object detectors."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import filled, result_shape, scalar, widened
 from ortlite.kernels.registry import kernel
 
-_BLOCK = 64  # boxes that are compared at a time
 _TAPS = 16  # pixels that an output of RoiAlign usually reads
 
 
@@ -27,59 +27,51 @@ def non_max_suppression(
 ) -> Array:
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
         raise ValueError("boxes must be [batch, boxes, 4], and scores [batch, classes, boxes]")
-    most = _option(max_output_boxes_per_class, "max_output_boxes_per_class", 0)
+    most = max(int(_option(max_output_boxes_per_class, "max_output_boxes_per_class", 0)), 0)
     overlap = _option(iou_threshold, "iou_threshold", 0)
     if not 0 <= overlap <= 1:
         raise ValueError(f"iou_threshold is {overlap}, but must be from 0 to 1")
-    first, second = boxes[..., :2], boxes[..., 2:]
+    corners = np.ascontiguousarray(np.moveaxis(boxes, -1, 0))  # NumPy is slow on short rows.
+    first, second = corners[:2], corners[2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     low, high = np.minimum(first, second), np.maximum(first, second)
-    areas = (high - low).prod(-1, keepdims=True)
-    table = np.concatenate([low, high, areas], -1).swapaxes(1, 2)
+    table = np.stack([*low, *high, (high - low).prod(0)], -1)
 
     passing = np.ones(scores.shape, bool)
     if score_threshold is not None:
         passing = scores > scalar(score_threshold, "score_threshold")
-    selected = []
+    selected = [np.empty((0, 3), np.int64)]
     for sample, label in np.argwhere(passing.any(-1)).tolist():
         (candidates,) = passing[sample, label].nonzero()
         candidates = candidates[(-scores[sample, label, candidates]).argsort(kind="stable")]
-        survivors = _survivors(table[sample].take(candidates, 1), most, overlap)
-        selected += [(sample, label, box) for box in candidates[survivors].tolist()]
-    return np.array(selected, np.int64).reshape(-1, 3)
+        survivors = _survivors(table[sample], candidates, most, overlap)
+        selected.append(rows := np.empty((len(survivors), 3), np.int64))
+        rows[:, :2], rows[:, 2] = (sample, label), survivors
+    return np.concatenate(selected)
 
 
 def _option(value: Array | None, name: str, default: float) -> float:
     return default if value is None or value.size == 0 else float(scalar(value, name))
 
 
-def _survivors(table: Array, most: float, overlap: float) -> list[int]:
-    """Greedy suppression. A column is a box's two corners and area; the best box comes first."""
-    survivors: list[int] = []
-    for start in range(0, table.shape[1], _BLOCK):
-        if len(survivors) >= most:
-            break
-        block = table[:, start : start + _BLOCK]
-        (left,) = np.nonzero(~_overlaps(table.take(survivors, 1), block, overlap).any(0))
-        block = block.take(left, 1)
-        # Each row as the bits of an integer, so that the greedy walk calls no NumPy.
-        rivals = np.packbits(_overlaps(block, block, overlap), axis=1, bitorder="little")
-        suppressed = 0
-        for place, box in enumerate(left.tolist()):
-            if not suppressed >> place & 1 and len(survivors) < most:
-                survivors.append(start + box)
-                suppressed |= int.from_bytes(rivals[place].tobytes(), "little")
-    return survivors
+def _survivors(table: Array, candidates: Array, most: int, overlap: float) -> Array:
+    """Greedy suppression. A row is a box's two corners and area; the best candidate comes first."""
+    from ortlite.codegen.jit import ExecutionForbiddenError
+    from ortlite.kernels.cpu.spatial.suppression import survivors
 
-
-def _overlaps(first: Array, second: Array, overlap: float) -> Array:
-    """For each pair of boxes, whether their intersection over union is above `overlap`."""
-    a, b = first[:, :, None], second[:, None, :]
-    sides = np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2])
-    sides = sides.clip(0, np.inf)
-    shared = sides[0] * sides[1]
-    return np.asarray(shared / (a[4] + b[4] - shared) > overlap)  # empty boxes give NaN
+    if table.dtype == np.float32:
+        with contextlib.suppress(ExecutionForbiddenError):
+            return survivors(table, candidates, most, overlap)
+    chosen: list[int] = []
+    while len(candidates) and len(chosen) < most:
+        chosen.append(candidates[0])
+        best, rest = table[candidates[0]], table[candidates[1:]]
+        sides = np.minimum(best[2:4], rest[:, 2:4]) - np.maximum(best[:2], rest[:, :2])
+        shared = sides.clip(0, np.inf).prod(1)
+        overlaps = shared / (best[4] + rest[:, 4] - shared) > overlap  # Empty boxes give NaN.
+        candidates = candidates[1:][~overlaps]
+    return np.array(chosen, np.int64)
 
 
 @kernel("MaxRoiPool")

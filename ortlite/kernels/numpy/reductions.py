@@ -91,7 +91,7 @@ for _op_type, _reduction in _REDUCTIONS.items():
     _register_reduction(_op_type, _reduction)
 
 
-def _register_search(op_type: str, search: Callable[..., Array]) -> None:
+def _register_search(op_type: str, search: Callable[..., Array], extreme: np.ufunc) -> None:
     @kernel(op_type)
     def position(
         x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
@@ -101,11 +101,23 @@ def _register_search(op_type: str, search: Callable[..., Array]) -> None:
             return np.asarray(
                 x.shape[axis] - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
             )
+        # NumPy would copy the axis to the end, and then search one short row at a time.
+        if x.size >= MANY and math.prod(x.shape[axis + 1 :]) >= _WIDE_SLICE:
+            best = extreme.reduce(x, axis, keepdims=True)
+            if not np.isnan(best).any():
+                return _first_true(x == best, axis, bool(keepdims))
         return search(x, axis, keepdims=bool(keepdims)).astype(np.int64, copy=False)
 
 
-_register_search("ArgMax", np.argmax)
-_register_search("ArgMin", np.argmin)
+def _first_true(truths: Array, axis: int, keepdims: bool) -> Array:
+    length = truths.shape[axis]
+    countdown = np.arange(length, 0, -1).astype(np.min_scalar_type(length))
+    marks = truths * countdown.reshape(-1, *[1] * (truths.ndim - 1 - axis))
+    return np.asarray(length - marks.max(axis, keepdims=keepdims).astype(np.int64))
+
+
+_register_search("ArgMax", np.argmax, np.maximum)
+_register_search("ArgMin", np.argmin, np.minimum)
 
 
 def _running(ufunc: np.ufunc, x: Array, axis: int, exclusive: int, reverse: int) -> Array:

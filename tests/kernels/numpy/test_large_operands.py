@@ -178,6 +178,7 @@ def test_a_process_that_may_not_generate_code(monkeypatch):
         case("ScatterND", x, rows[:, None], updates, reduction="add"),
         case("TopK", updates, ints([3]), outputs=2),
         recurrent("LSTM"),
+        case("NonMaxSuppression", crowded_boxes(300), floats(2, 3, 300), ints(70), f32(0.3)),
     ]
     expected = [each.run() for each in cases]
     refusals = []
@@ -217,12 +218,28 @@ def crowded_boxes(count):
             for reverse in (0, 1)
         ),
         case("NonZero", floats(70, 71).round()),
-        *(
-            case("NonMaxSuppression", crowded_boxes(300), floats(2, 3, 300), ints(most), f32(0.3))
-            for most in (40, 300)
-        ),
     ],
     ids=str,
 )
 def test_against_onnx_runtime(large):
     check_against_ort(large)
+
+
+@pytest.mark.parametrize("most", [-1, 0, 1, 16, 41, 300, 2**63 - 1])
+def test_suppression_of_many_boxes(target, most):
+    boxes = crowded_boxes(300)
+    boxes[:, ::7], boxes[:, ::11, 2:] = boxes[:, ::7, [2, 3, 0, 1]], boxes[:, ::11, :2]
+    check_against_ort(case("NonMaxSuppression", boxes, floats(2, 3, 300), ints(most), f32(0.3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+@pytest.mark.parametrize(("op_type", "search"), [("ArgMax", np.argmax), ("ArgMin", np.argmin)])
+def test_the_search_across_planes(op_type, search, dtype):
+    """With ties, places that a byte does not hold, and then NaN."""
+    x = draw(100, 2, 300, 23, 25).astype(dtype)
+    for _ in range(1 + (x.dtype.kind == "f")):
+        (first,) = case(op_type, x, axis=1, keepdims=0).run()
+        (last,) = case(op_type, x, axis=-3, select_last_index=1, since=12).run()
+        np.testing.assert_array_equal(first, search(x, 1), strict=True)
+        np.testing.assert_array_equal(last, 299 - search(x[:, ::-1], 1, keepdims=True), strict=True)
+        x = np.where(x == 7, np.nan, x).astype(dtype) if x.dtype.kind == "f" else x
