@@ -59,10 +59,10 @@ class Node:
         return (value for value in self.attributes.values() if isinstance(value, Graph))
 
     def reads(self) -> Sequence[str]:
-        """Every value that the node needs: its inputs, and what its subgraphs capture."""
+        """Its inputs, and what its subgraphs capture. It may be `inputs` itself."""
         names = [*filter(None, self.inputs)] if "" in self.inputs else self.inputs
         for value in self.attributes.values():  # Passes call this so often that a generator shows.
-            if type(value) is Graph:
+            if isinstance(value, Graph):
                 names = names + value.captures()
         return names
 

@@ -68,8 +68,10 @@ def _rewrite(
         inner = _ROUTES[message].get(tag >> 3)
         if inner and length >= _LARGE and depth < _MAX_DEPTH:
             stream.seek(kept)
-            pieces.append(stream.read(body - kept)[: start - kept])
-            content = _rewrite(stream, payloads, inner, kept := body + length, depth + 1)
+            pieces.append(stream.read(start - kept))
+            stream.seek(body)
+            kept = body + length
+            content = _rewrite(stream, payloads, inner, kept, depth + 1)
             pieces += [_varint(tag), _varint(len(content)), content]
         else:
             stream.seek(body + length)

@@ -6,9 +6,12 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+_COMPILER_CODE = re.compile(r"^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", re.MULTILINE)
 
 
 def available_cores() -> int:
@@ -43,12 +46,10 @@ def unmap_compiler() -> None:
     The system keeps those pages in its cache of files, but now drops them first, and no longer
     counts them against this process. Nothing writes to them, so nothing is lost.
     """
-    for line in _text(Path("/proc/self/maps")).splitlines():
-        span, permissions, *_ = line.split(maxsplit=2)
-        if permissions == "r-xp" and line.endswith("/libllvmlite.so"):
-            start, end = (int(address, 16) for address in span.split("-"))
-            size = ctypes.c_size_t(end - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+    for span in _COMPILER_CODE.findall(_text(Path("/proc/self/maps"))):
+        start, end = (int(address, 16) for address in span)
+        size = ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
 
 
 def _control_groups(membership: Path, mount: Path) -> Iterator[Path]:

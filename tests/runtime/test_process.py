@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ortlite.runtime.process import available_cores, cpu_quota, unmap_compiler
@@ -43,10 +44,12 @@ def test_the_affinity_mask_limits_the_cores():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_the_compiler_leaves_the_resident_set_and_still_works():
+def test_the_compiler_leaves_the_resident_set_and_still_works(tmp_path):
+    oddly_named = np.memmap(tmp_path / "a\r\x85.bin", mode="w+", shape=1)  # noqa: F841 (mapped)
+
     def kilobytes():
         pattern = r"r-xp.*/libllvmlite\.so\n(?:.*\n)*?Rss: *(\d+)"
-        return int(re.search(pattern, Path("/proc/self/smaps").read_text())[1])
+        return int(re.search(pattern, os.fsdecode(Path("/proc/self/smaps").read_bytes()))[1])
 
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(lambda: [result_of(constant(-n)) for n in range(20)])

@@ -14,7 +14,7 @@ from ortlite.graph.fused import FusedNode
 from ortlite.graph.ir import Constant, Graph
 from ortlite.kernels.cpu.layout.copying import copy_arrays
 from ortlite.kernels.cpu.products.format import Traits
-from ortlite.kernels.cpu.products.formats.low_bits import LowBits, codes_of, group_type
+from ortlite.kernels.cpu.products.formats.low_bits import LowBits, code_bytes, group_type
 from ortlite.kernels.cpu.products.matmul import WeightProduct
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.packed_lookup import PackedLookup
@@ -58,7 +58,7 @@ def _packed(node: FusedNode, graph: Graph, rows: int, depth: int) -> tuple[Packe
     codes = codes.reshape(rows, -1)
     if missing := matrix["codes"][0].size - codes.shape[1]:  # A table's last group may be short.
         codes = np.pad(codes, [(0, 0), (0, missing)])
-    copy_arrays([(codes.reshape(*matrix.shape, -1), codes_of(matrix))])
+    copy_arrays([(codes.reshape(*matrix.shape, -1), code_bytes(matrix))])
     matrix["scale"] = scales.reshape(rows, -1)
     if zero_points:
         matrix["zero"] = zero_points_of(zero_points[0], rows, matrix.shape[1], bits)

@@ -36,7 +36,7 @@ def group_type(size: int, bits: int, zero_type: npt.DTypeLike | None) -> np.dtyp
     return np.dtype(fields if zero_type is None else [*fields, ("zero", zero_type, ())])
 
 
-def codes_of(matrix: Array) -> Array:
+def code_bytes(matrix: Array) -> Array:
     """A view of the bytes of each group's codes."""
     return matrix["codes"].reshape(*matrix.shape, -1)
 
@@ -82,7 +82,7 @@ class LowBits(Packing):
     def pack(self, matrix: Constant, transposed: bool) -> None:
         assert isinstance(matrix, np.ndarray)
         layout = self._layout = _Layout.of(matrix.dtype)
-        groups = codes_of(matrix).view(f"V{layout.size * layout.bits // 8}")  # copied whole
+        groups = code_bytes(matrix).view(f"V{layout.size * layout.bits // 8}")  # copied whole
         words = np.ascontiguousarray(groups).reshape(len(matrix), -1).view("<i4")
         self.arrays = {"codes": self._in_panels(words, layout.words)}
         for name in ("scale",) if layout.zero_type is None else ("scale", "zero"):
