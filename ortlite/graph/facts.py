@@ -60,7 +60,7 @@ class Facts(NamedTuple):
     def to_type(self) -> ValueType:
         if self.shape is None:
             return self.type
-        shape = tuple(size if isinstance(size, int) else size.label for size in self.shape)
+        shape = tuple([size if isinstance(size, int) else size.label for size in self.shape])
         return ValueType("tensor", self.type.dtype, shape)
 
 

@@ -7,7 +7,6 @@ the process on a damaged model.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 
@@ -84,19 +83,22 @@ def infer_node(node: Node, facts: Mapping[str, Facts]) -> list[Facts]:
     results = [Facts(each) for each in output_types(node, schema, input_types)]
     if not node.domain and (rule := SHAPE_RULES.get(node.op_type)):
         operands = Operands(node, inputs)
-        with suppress(Unknown):
+        try:
             shapes = rule(operands)
             for index, shape in enumerate(shapes if isinstance(shapes, list) else [shapes]):
                 if index < len(results) and _is_possible(shape):
                     results[index] = Facts(results[index].type, shape)
             results[0] = _with_items(results[0], operands)
+        except Unknown:
+            pass
     return results
 
 
 def _is_possible(shape: Sizes) -> bool:
-    return len(shape) <= MAX_RANK and all(
-        isinstance(size, Symbol) or 0 <= size < 2**63 for size in shape
-    )
+    for size in shape:
+        if not isinstance(size, Symbol) and not 0 <= size < 2**63:
+            return False
+    return len(shape) <= MAX_RANK
 
 
 def _with_items(result: Facts, operands: Operands) -> Facts:

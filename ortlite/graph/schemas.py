@@ -26,7 +26,7 @@ _EXPERIMENTAL: dict[str, dict[str, int]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parameter:
     """An input or output. Parameters with one `variable` have one type."""
 
@@ -45,7 +45,7 @@ class Parameters:
     most: int
 
     def at(self, position: int) -> Parameter:
-        return self.listed[min(position, len(self.listed) - 1)]
+        return self.listed[position if position < len(self.listed) else -1]
 
 
 @dataclass(frozen=True)

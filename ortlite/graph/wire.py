@@ -56,12 +56,12 @@ def _rewrite(
         token = os.urandom(16)
         payloads[token] = read_bytes(stream, end - stream.tell())
         return token
-    pieces, kept = [], stream.tell()  # Bytes from `kept` on are yet to be passed on.
+    pieces = []
+    start = kept = stream.tell()  # Bytes from `kept` on are yet to be passed on.
     # A message of many tiny fields holds no weights, and Python would be slow to walk it.
     for _ in range(64 + (end - kept) // 256):
-        start = stream.tell()
         header = _read_header(stream)
-        body = stream.tell()
+        body = stream.seek(0, os.SEEK_CUR)  # Unlike `tell`, it makes no system call.
         if header is None or body + header[1] > end:
             break
         tag, length = header
@@ -75,6 +75,7 @@ def _rewrite(
             pieces += [_varint(tag), _varint(len(content)), content]
         else:
             stream.seek(body + length)
+        start = body + length
     stream.seek(kept)
     pieces.append(stream.read(end - kept))
     return b"".join(pieces)

@@ -7,7 +7,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import numpy as np
 
@@ -119,7 +119,7 @@ def prepare(node: Node) -> PreparedNode:
     kernel = find_kernel(node)
     if kernel is None:
         return PreparedNode(node, "reference", reference_kernel(node))
-    _check_fit(node, _signature(kernel.function))
+    _check_fit(node, _schema(kernel.function))
     return PreparedNode(node, "numpy", _bind(kernel, node))
 
 
@@ -137,13 +137,30 @@ def _bind(kernel: Kernel, node: Node) -> Callable[..., Any]:
     return functools.partial(kernel.function, **keywords) if keywords else kernel.function
 
 
-def _check_fit(node: Node, signature: inspect.Signature) -> None:
-    """Hold a node against its kernel's signature, which is the operator's schema."""
-    where = f"{node} at opset {node.version}"
-    parameters = signature.parameters.values()
-    kinds = {parameter.kind for parameter in parameters}
+class _Schema(NamedTuple):
+    """What a kernel's signature says of its operator."""
+
+    positional: list[inspect.Parameter]
+    fewest: int
+    attributes: dict[str, inspect.Parameter]
+    kinds: set[object]  # of all its parameters
+
+
+@functools.cache
+def _schema(function: Callable[..., Any]) -> _Schema:
+    parameters = _signature(function).parameters.values()
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+    attributes.pop("output_count", None)
+    if random_state := attributes.pop("random_state", None):
+        attributes["seed"] = random_state.replace(default=None)
     fewest = sum(each.default is each.empty for each in positional)
+    return _Schema(positional, fewest, attributes, {each.kind for each in parameters})
+
+
+def _check_fit(node: Node, schema: _Schema) -> None:
+    where = f"{node} at opset {node.version}"
+    positional, fewest, attributes, kinds = schema
     if len(node.inputs) < fewest:
         raise invalid_graph(f"{where} has {len(node.inputs)} inputs, but needs {fewest}")
     if not find_schema(node.domain, node.op_type, node.version):
@@ -155,10 +172,6 @@ def _check_fit(node: Node, signature: inspect.Signature) -> None:
             f"{where} has {len(node.inputs)} inputs, but takes at most {len(positional)}"
         )
 
-    attributes = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
-    attributes.pop("output_count", None)
-    if random_state := attributes.pop("random_state", None):
-        attributes["seed"] = random_state.replace(default=None)
     for name, parameter in attributes.items():
         if name not in node.attributes:
             if parameter.default is parameter.empty:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from ortlite.framework.arrays import Array, Shape
 from ortlite.framework.rounding import divide_up
 from ortlite.graph.fused import FusedNode
 from ortlite.graph.ir import Constant, Graph
-from ortlite.kernels.cpu.layout.copying import copy_arrays
-from ortlite.kernels.cpu.products.format import Traits
-from ortlite.kernels.cpu.products.formats.low_bits import LowBits, code_bytes, group_type
+from ortlite.kernels.cpu.products.format import Packing, Traits
+from ortlite.kernels.cpu.products.formats.low_bits import LowBits, group_type
 from ortlite.kernels.cpu.products.matmul import WeightProduct
 from ortlite.kernels.cpu.products.non_finite import Zeros
 from ortlite.kernels.cpu.products.packed_lookup import PackedLookup
@@ -22,7 +21,7 @@ from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.numpy.low_bits import bytes_of, zero_points_of
 from ortlite.optimizer.fuse.low_bits import stored_names
 
-_AsStored = Callable[[Any], Sequence[Constant]]
+_AsStored = Callable[[Packing], Sequence[Constant]]
 
 
 class LowBitProduct(WeightProduct):
@@ -36,7 +35,7 @@ class LowBitProduct(WeightProduct):
         return dict.fromkeys(self._names, self._weight)
 
     def unpacked(self) -> dict[str, Constant]:
-        stored = self._as_stored(self._weight.packing().unpack())
+        stored = self._as_stored(self._weight.packing())
         return dict(zip(self._names, stored, strict=True))
 
 
@@ -53,24 +52,20 @@ def _packed(node: FusedNode, graph: Graph, rows: int, depth: int) -> tuple[Packe
     stored = [np.asarray(graph.constants[name]) for name in stored_names(node.head)]
     (codes, scales, *zero_points), get = stored, node.head.attributes.get
     size, bits = get("block_size", 128), get("bits", 4)
-    dtype = group_type(size, bits, zero_points[0].dtype if zero_points else None)
-    matrix = np.empty((rows, divide_up(depth, size)), dtype)
-    codes = codes.reshape(rows, -1)
-    if missing := matrix["codes"][0].size - codes.shape[1]:  # A table's last group may be short.
+    groups, codes = divide_up(depth, size), codes.reshape(rows, -1)
+    if missing := groups * size * bits // 8 - codes.shape[1]:  # A table's last group may be short.
         codes = np.pad(codes, [(0, 0), (0, missing)])
-    copy_arrays([(codes.reshape(*matrix.shape, -1), code_bytes(matrix))])
-    matrix["scale"] = scales.reshape(rows, -1)
-    if zero_points:
-        matrix["zero"] = zero_points_of(zero_points[0], rows, matrix.shape[1], bits)
-    packing = LowBits(matrix, False, Traits(rows, depth, dtype, 1.0, Zeros.PRUNED))
-    shapes = [array.shape for array in stored]
-    return PackedWeight(packing, LowBits, sparse=True), functools.partial(_as_stored, shapes, bits)
+    zeros = [zero_points_of(each, rows, groups, bits) for each in zero_points]
+    dtype = group_type(size, bits, zeros[0].dtype if zeros else None)
+    traits = Traits(rows, depth, dtype, 1.0, Zeros.PRUNED)
+    packing = LowBits(codes, [scales.reshape(rows, groups), *zeros], traits)
+    as_stored = functools.partial(_as_stored, [array.shape for array in stored], bits)
+    return PackedWeight(packing, LowBits, sparse=True), as_stored
 
 
-def _as_stored(shapes: Sequence[Shape], bits: int, matrix: Array) -> list[Array]:
-    row_bytes = int(np.prod(shapes[0])) // len(matrix)
-    parts = [matrix["codes"].reshape(len(matrix), -1)[:, :row_bytes], matrix["scale"]]
-    if len(shapes) > len(parts):
-        zeros = matrix["zero"]
-        parts.append(bytes_of(zeros, bits) if zeros.dtype == np.uint8 else zeros)
+def _as_stored(shapes: Sequence[Shape], bits: int, packing: Packing) -> list[Array]:
+    assert isinstance(packing, LowBits)
+    codes, (scales, *zeros) = packing.unpack(), packing.scaling()
+    parts = [codes[:, : math.prod(shapes[0]) // len(codes)], scales]
+    parts += [bytes_of(each, bits) if each.dtype == np.uint8 else each for each in zeros]
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]

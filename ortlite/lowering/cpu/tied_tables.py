@@ -46,7 +46,7 @@ def _share_plain(node: KernelNode, graph: Graph, weights: list[PackedWeight]) ->
     for weight in weights:
         if (weight.rows, weight.depth) == table.shape and _holds(weight.packing(), table):
             index_type = np.dtype(graph.type_of(indices).dtype)
-            node.operation = PackedLookup([name], weight, index_type, lambda matrix: [matrix])
+            node.operation = PackedLookup([name], weight, index_type, lambda each: [each.unpack()])
             node.inputs = [indices]
             return
 

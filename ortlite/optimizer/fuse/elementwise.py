@@ -5,6 +5,7 @@ There are no patterns here: however an exporter spells GELU or LayerNorm, its no
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,9 +57,11 @@ def _fuse(graph: Graph) -> bool:
         why = "" if node in roundings else why_inexpressible(node, graph)
         node.refusal = why or _why_unsuited(node, graph)
     nodes = [node for node in nodes if not node.refusal]
-    reread = {name for group in _groups(nodes, graph, set()) for name in _reread(group, graph)}
     fuser = _Fuser(graph)
-    for group in _groups(nodes, graph, reread):
+    groups = _groups(nodes, graph, fuser.consumers, set())
+    if reread := {name for group in groups for name in _reread(group, graph)}:
+        groups = _groups(nodes, graph, fuser.consumers, reread)
+    for group in groups:
         fuser.fuse(group)
     replace(graph, fuser.replacements)
     return bool(fuser.as_float)
@@ -86,9 +89,10 @@ def _why_unsuited(node: Node, graph: Graph) -> str:
     return ""
 
 
-def _groups(nodes: list[Node], graph: Graph, stored: set[str]) -> list[_Group]:
+def _groups(
+    nodes: list[Node], graph: Graph, consumers: Mapping[str, list[Node]], stored: set[str]
+) -> list[_Group]:
     """From the last node back, each joins the group that holds all its readers, or starts one."""
-    consumers = graph.consumers()
     group_of: dict[Node, _Group] = {}
     groups = []
     for node in reversed(nodes):
@@ -136,14 +140,14 @@ class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.replacements: dict[Node, list[Node]] = {}
         self._graph = graph
-        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._producers, self.consumers = graph.producers(), graph.consumers()
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self.as_float: dict[str, str] = {}
 
     def fuse(self, group: _Group) -> None:
         graph, nodes = self._graph, group.nodes
         product = self._product_before(group)
-        readers = self._consumers[nodes[-1].outputs[0]]
+        readers = self.consumers[nodes[-1].outputs[0]]
         expression, operands = translate(
             nodes,
             graph,
@@ -180,7 +184,7 @@ class _Fuser:
             if isinstance(producer := self._producers.get(name), FusedNode)
             and producer.takes_epilogue
             and name not in self._graph.outputs
-            and all(reader in group.nodes for reader in self._consumers[name])
+            and all(reader in group.nodes for reader in self.consumers[name])
         ]
         return max(products, key=self._position.__getitem__, default=None)
 

@@ -23,6 +23,7 @@ _TRANSPOSED_ROWS = 256
 # The source's element type, and the result's: a float, or bytes for values that are whole.
 Types: TypeAlias = tuple[np.dtype[Any], np.dtype[Any]]
 _SINGLE = FLOAT32, FLOAT32
+_MOVES: dict[int, Types] = {1: (np.dtype(np.uint8), np.dtype(np.uint8)), 4: _SINGLE}  # by size
 _Span: TypeAlias = tuple[Int | int, Int]  # a start and a stop
 
 
@@ -62,8 +63,8 @@ def copy_call(
     types: Types = _SINGLE,
 ) -> Call:
     """The rows of a `padded` result have room for whole vectors."""
-    if types[0] == types[1] == np.int32:
-        types = _SINGLE  # Their bits move as they are.
+    if types[0] == types[1] and types[0].kind in "iu":  # Their bits move as they are.
+        types = _MOVES.get(types[0].itemsize, types)
     if result.lane_stride != 1 and result.row_stride == 1:
         source, result = (Tile(t.address, t.lane_stride, t.row_stride) for t in (source, result))
         rows, lanes = lanes, rows

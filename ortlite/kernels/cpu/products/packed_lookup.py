@@ -15,6 +15,7 @@ from ortlite.framework.arrays import address_of
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.operation import InputAxes, Operation
+from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.products.formats.low_bits import LowBits
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import Tiling
@@ -31,9 +32,9 @@ class PackedLookup(Operation):
         names: Sequence[str],
         weight: PackedWeight,
         index_type: np.dtype[Any],
-        as_stored: Callable[[Any], Sequence[Constant]],
+        as_stored: Callable[[Packing], Sequence[Constant]],
     ) -> None:
-        """`as_stored` turns the unpacked matrix into the constants that have those `names`."""
+        """`as_stored` turns its packing into the constants that have those `names`."""
         self._names, self.weight, self._as_stored = names, weight, as_stored
         self._index_type = index_type
 
@@ -49,7 +50,7 @@ class PackedLookup(Operation):
         return dict.fromkeys(self._names, self.weight)
 
     def unpacked(self) -> dict[str, Constant]:
-        stored = self._as_stored(self.weight.packing().unpack())
+        stored = self._as_stored(self.weight.packing())
         return dict(zip(self._names, stored, strict=True))
 
     def bind(self, binder: Binder, inputs: Sequence[View], *, leaves: bool) -> View:

@@ -1,12 +1,13 @@
 """Codes of 2, 4 or 8 bits, in groups of inputs that share a scale and a zero point.
 
-The matrix has one `group_type` record for each group of each row. Packed, rows lie along the
-lanes, three vectors to a panel, and a lane holds a word of codes for consecutive inputs. So a scale
-is a vector, and nothing is summed across lanes. Arithmetic is in float32.
+A matrix's `group_type` says what a group holds. Packed, rows lie along the lanes, three vectors to
+a panel, and a lane holds a word of codes for consecutive inputs. So a scale is a vector, and
+nothing is summed across lanes. Arithmetic is in float32.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +37,6 @@ def group_type(size: int, bits: int, zero_type: npt.DTypeLike | None) -> np.dtyp
     return np.dtype(fields if zero_type is None else [*fields, ("zero", zero_type, ())])
 
 
-def code_bytes(matrix: Array) -> Array:
-    """A view of the bytes of each group's codes."""
-    return matrix["codes"].reshape(*matrix.shape, -1)
-
-
 class _Layout(NamedTuple):
     size: int  # of a group
     bits: int
@@ -66,6 +62,13 @@ class LowBits(Packing):
     name = "low-bit groups"
     kind = "dense"
 
+    def __init__(self, codes: Array, scaling: Sequence[Array], traits: Traits) -> None:
+        """`codes` has the bytes of whole groups; `scaling` their scales, and any zero points."""
+        super().__init__(codes, False, traits)
+        for name, values in zip(("scale", "zero"), scaling, strict=False):
+            typed = values.astype(traits.dtype[name], copy=False)
+            self.arrays[name] = self._in_panels(typed, self._layout.groups)
+
     @classmethod
     def takes(cls, traits: Traits, *, one_token: bool) -> bool:
         return "codes" in (traits.dtype.names or ())
@@ -81,22 +84,19 @@ class LowBits(Packing):
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         assert isinstance(matrix, np.ndarray)
-        layout = self._layout = _Layout.of(matrix.dtype)
-        groups = code_bytes(matrix).view(f"V{layout.size * layout.bits // 8}")  # copied whole
-        words = np.ascontiguousarray(groups).reshape(len(matrix), -1).view("<i4")
-        self.arrays = {"codes": self._in_panels(words, layout.words)}
-        for name in ("scale",) if layout.zero_type is None else ("scale", "zero"):
-            self.arrays[name] = self._in_panels(matrix[name], layout.groups)
+        layout = self._layout = _Layout.of(self.traits.dtype)
+        if not matrix.flags.c_contiguous:
+            strided, matrix = matrix, self.allocate(matrix.shape, np.uint8)
+            copy_arrays([(strided, matrix)])
+        self.arrays = {"codes": self._in_panels(matrix.view("<i4"), layout.words)}
         self.numbers = {"panels": divide_up(len(matrix), self.chunk)}
 
     def unpack(self) -> Array:
-        rows, depth, dtype, *_ = self.traits
-        matrix = np.empty((rows, divide_up(depth, self._layout.size)), dtype)
-        for name, array in self.arrays.items():
-            flat = array.transpose(1, 3, 0, 2).reshape(-1, len(array) * array.shape[2])[:rows]
-            flat = np.ascontiguousarray(flat).view(matrix[name].dtype)
-            matrix[name] = flat[:, : matrix[name][0].size].reshape(matrix[name].shape)
-        return matrix
+        return self._out_of_panels("codes", self._layout.size * self._layout.bits // 32).view("u1")
+
+    def scaling(self) -> list[Array]:
+        """The scales, and any zero points, as they were given."""
+        return [self._out_of_panels(name, 1) for name in self.arrays if name != "codes"]
 
     def tile(self) -> Kernel:
         return low_bits_tile(self._layout)
@@ -121,6 +121,13 @@ class LowBits(Packing):
         parts = np.require(matrix, requirements="A").reshape(panels, height, blocks, width)
         copy_arrays([(parts.transpose(2, 0, 3, 1), result)])
         return result
+
+    def _out_of_panels(self, name: str, per_group: int) -> Array:
+        array, (rows, depth, *_) = self.arrays[name], self.traits
+        matrix = array.transpose(1, 3, 0, 2).reshape(-1, len(array) * array.shape[2])
+        return np.ascontiguousarray(
+            matrix[:rows, : divide_up(depth, self._layout.size) * per_group]
+        )
 
 
 FORMAT = LowBits
