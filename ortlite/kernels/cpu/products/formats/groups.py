@@ -21,7 +21,7 @@ from ortlite.kernels.cpu.tiling import PANEL, even_piece
 GROUP = 4
 BREAK_EVEN_DENSITY = 0.55  # With many tokens, this format is the quicker up to that.
 _FIXED_COST = 0.05
-_PREFETCH_ENTRIES = 256
+_PREFETCH_ENTRIES, _PREFETCH_LINES = 256, 3
 
 
 class RowGroups(SortedRows):
@@ -50,15 +50,18 @@ class RowGroups(SortedRows):
         super().pack(matrix, transposed)
         words = self.arrays["columns"].view(np.uint32)
         self._same_columns = bool(np.all(words == (words & 0xFF) * 0x01010101))
+        # To ask for under half of each group would only upset the processor's own prefetching.
+        group_bytes = self.traits.density * self.block * GROUP * self.traits.dtype.itemsize
+        self._fetches = group_bytes <= 2 * _PREFETCH_LINES * CACHE_LINE
 
     def tile(self) -> Kernel:
         return groups_tile(self.traits.dtype, self._same_columns)
 
     def one_token_tile(self) -> Kernel:
-        return groups_one_token_tile(self.traits.dtype)
+        return groups_one_token_tile(self.traits.dtype, self._fetches)
 
     def form(self) -> Hashable:
-        return super().form(), self._same_columns
+        return super().form(), self._same_columns, self._fetches
 
 
 FORMAT = RowGroups
@@ -76,7 +79,8 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool) -> None:
         short_of_loads = together == GROUP and vectors > 1 and not same_columns
         one_load = short_of_loads or (together > 1 and dtype != np.float32)
         upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
-        for group in _fetching(groups, values):
+        for group in groups.each():
+            _fetch_ahead(groups, group, values)
             lookahead.fetch_row()
             with code.loop(0, GROUP, together) as first:
                 registers = Registers(code, together, vectors)
@@ -90,13 +94,11 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool) -> None:
                 registers.store(rows, task.block_number)
 
 
-def _fetching(groups: Groups, values: Pointer[Float]) -> Iterator[Group]:
-    for group in groups.each():
-        for line in range(3):
-            ahead = _PREFETCH_ENTRIES + line * CACHE_LINE // values.dtype.itemsize
-            (values + group.start + ahead).prefetch()
-        (groups.columns + group.start + _PREFETCH_ENTRIES).prefetch()
-        yield group
+def _fetch_ahead(groups: Groups, group: Group, values: Pointer[Float]) -> None:
+    for line in range(_PREFETCH_LINES):
+        ahead = _PREFETCH_ENTRIES + line * CACHE_LINE // values.dtype.itemsize
+        (values + group.start + ahead).prefetch()
+    (groups.columns + group.start + _PREFETCH_ENTRIES).prefetch()
 
 
 def _weights(code: Code, values: Pointer[Float], count: int, one_load: bool) -> Iterator[Float]:
@@ -144,11 +146,13 @@ def _column(columns: Int, row: int) -> Int:
 
 
 @generated
-def groups_one_token_tile(code: Code, dtype: np.dtype[Any]) -> None:
+def groups_one_token_tile(code: Code, dtype: np.dtype[Any], fetches: bool) -> None:
     """A group's rows are the lanes. It serves where a second packing would gain too little."""
     task, values = TileTask(code), code.floats(dtype, "values")
     groups = Groups(code, task, GROUP, sums_pitch=1)
-    for group in _fetching(groups, values):
+    for group in groups.each():
+        if fetches:
+            _fetch_ahead(groups, group, values)
         totals = code.variable(code.vector(0.0, GROUP))
         with code.loop(group.start, group.stop, GROUP) as entry:
             features, columns = code.vector(0.0, GROUP), _columns(groups, entry)
