@@ -13,19 +13,21 @@ from benchmarks.tasks import BERT, DISTILBERT, MINILM, RESNET, Task
 from ortlite.tools.bench.engines import ONNX_RUNTIME, ORTLITE, Engine
 
 # Settings that are to be 1.7 times as fast as ONNX Runtime's int8, and the points they may lose.
-HEADLINES = [(MINILM, "--zeros 0.8 --int8", 1), (DISTILBERT, "--zeros 0.8 --int8", 1.5)]
+HEADLINES = [(MINILM, "--zeros 0.75 --int8", 1), (DISTILBERT, "--zeros 0.75 --int8", 1.5)]
 
 # A task, the command's options, and the most points that may be lost.
 SETTINGS = [
     *HEADLINES,
     (MINILM, "", 1),
     (MINILM, "--int8", 1),
+    (MINILM, "--zeros 0.8 --int8", 1),
     (MINILM, "--zeros 0.85 --int8 --recover", 1),
     (MINILM, "--zeros 0.8", 2),
     (MINILM, "--zeros 0.9", 4),
     (MINILM, "--zeros 0.8 --recover", 0.5),
     (MINILM, "--zeros 0.9 --recover", 2),
     (DISTILBERT, "", 1),
+    (DISTILBERT, "--zeros 0.8 --int8", 1.5),
     (DISTILBERT, "--zeros 0.7", 1.5),
     (DISTILBERT, "--zeros 0.8 --recover", 1),
     (DISTILBERT, "--zeros 0.9 --recover", 2.5),
