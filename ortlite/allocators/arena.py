@@ -19,8 +19,7 @@ from ortlite.framework.element_types import DType
 from ortlite.framework.status import Error, StatusCode, check_type, invalid_argument
 
 # Regions grow with the arena between these sizes; a larger block gets a region of its own size.
-# On small pages, a workspace's scratch would fall unevenly on the sets of the second cache level.
-_SMALLEST_REGION = HUGE_PAGE
+_SMALLEST_REGION = HUGE_PAGE  # A workspace on small pages is a few percent slower.
 _LARGEST_SHARED_REGION = 32 << 20
 
 

@@ -90,7 +90,8 @@ def bench(arguments: argparse.Namespace) -> None:
                 format_seconds(result.pace.first_token_seconds if result.pace else result.seconds),
                 f"{result.pace.tokens_per_second if result.pace else 1 / result.seconds:,.1f}",
                 format_seconds(result.first_result_seconds),
-                *(map(format_bytes, result.memory[:2]) if result.memory else ["", ""]),
+                format_bytes(result.memory.resident) if result.memory else "",
+                format_bytes(result.memory.peak) if result.memory else "",
             ]
             for result in results
         ),

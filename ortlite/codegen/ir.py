@@ -1,6 +1,6 @@
 """LLVM's text, written a line at a time.
 
-llvmlite's own builder makes a tree of objects and then prints it, which takes five times as long.
+llvmlite's own builder makes a tree of objects and then prints it, which takes four times as long.
 Every process pays that for every kernel, even one that is on disk.
 """
 

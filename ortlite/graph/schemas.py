@@ -26,7 +26,7 @@ _EXPERIMENTAL: dict[str, dict[str, int]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)  # It is a key for every node, and its identity is quick to hash.
 class Parameter:
     """An input or output. Parameters with one `variable` have one type."""
 

@@ -17,10 +17,8 @@ from ortlite.optimizer.rewriting import candidates, is_dense, is_float32, replac
 from ortlite.plan.expression import Expression, Term
 
 _GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
-_CONVOLUTIONS, _WINDOWS = (
-    ("Conv", "ConvTranspose"),
-    ("MaxPool", "AveragePool", "Resize", "Upsample"),
-)
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_WINDOWS = ("MaxPool", "AveragePool", "Resize", "Upsample")
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax")
 _OPERATORS = {*_CONVOLUTIONS, *_WINDOWS, *_REDUCTIONS, *_GLOBAL, "InstanceNormalization"}
 _OPSET = 14  # of the nodes that a bias becomes
