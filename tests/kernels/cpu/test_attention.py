@@ -1,5 +1,7 @@
 """The attention kernel against float64, where keys come in several blocks."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy import special
@@ -46,7 +48,7 @@ def check(feeds, middle=SOFTMAX, weights_of=lambda p: p, guard=0.0, flipped=Fals
     assert kernels(session.explain()) == ["Attention"]
 
 
-@pytest.mark.parametrize("keys", [1, 2, 95, 96, 97, 194, 5000])
+@pytest.mark.parametrize("keys", [1, 2, 95, 96, 97, 191, 192, 193, 5000])
 def test_counts_of_keys_around_a_block(keys):
     check(operands(keys=keys))
 
@@ -54,6 +56,24 @@ def test_counts_of_keys_around_a_block(keys):
 @pytest.mark.parametrize(("queries", "depth", "width"), [(1, 1, 1), (67, 99, 3), (49, 7, 100)])
 def test_other_sizes(queries, depth, width):
     check(operands(queries, 110, depth, width))
+
+
+@pytest.mark.parametrize("queries", [*range(9, 65, 7), 64, 128])
+def test_counts_of_queries_around_a_strip(queries):
+    feeds = operands(queries, keys=198)
+    feeds["mask"] += np.random.default_rng(0).choice([0, -1, LOWEST], feeds["mask"].shape)
+    check(feeds)
+
+
+@pytest.mark.parametrize("steps", [1, 20])
+def test_short_and_long_adjustments_of_the_scores(steps):
+    feeds = operands(queries=128, keys=198)
+    feeds["mask"] += np.random.default_rng(0).standard_normal(feeds["mask"].shape) / steps
+    names = [*(f"step{n}" for n in range(steps)), "scores"]
+    scoring = [node("Sub", f"{name} mask", after) for name, after in itertools.pairwise(names)]
+    nodes = [node("MatMul", "q k", "step0"), *scoring, *SOFTMAX, node("MatMul", "p v")]
+    rows = check_twin(make_model(nodes, any_shape(feeds)), feeds, rtol=2e-5, atol=2e-5)
+    assert kernels(rows) == ["Attention"]
 
 
 @pytest.mark.parametrize("slope", [-0.9, -0.02, 0.02, 0.9])
@@ -82,7 +102,7 @@ def test_a_hidden_key_that_is_not_finite_still_counts(name, value, flipped):
     check(feeds, flipped=flipped)
 
 
-@pytest.mark.parametrize("shown", [1, 90, 91, 96, 97, 199, 200])
+@pytest.mark.parametrize("shown", [1, 90, 91, 96, 97, 186, 187, 192, 193, 199, 200])
 @pytest.mark.parametrize("queries", [1, 21])
 def test_padding_that_starts_anywhere(shown, queries):
     feeds = operands()

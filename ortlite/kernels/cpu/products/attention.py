@@ -32,8 +32,8 @@ from ortlite.kernels.cpu.products.multiply import (
 )
 from ortlite.kernels.cpu.products.scores import Adjustment
 from ortlite.kernels.cpu.products.softmax_attention import (
-    OWN_ROWS,
     SoftmaxKind,
+    own_rows,
     softmax_attention,
     softmax_kind,
 )
@@ -173,12 +173,12 @@ class Attention(Operation):
         self, binder: Binder, tiling: Tiling, operands: _Operands, kind: SoftmaxKind
     ) -> _Work:
         queries, keys, values, masks, depth, width = operands
-        own, copied, sums = (scratch_tile(row) for row in (0, OWN_ROWS, OWN_ROWS + depth))
+        panel_rows = max(depth, width)
+        panel, own = scratch_tile(0), scratch_tile(panel_rows)
         mask_tiles = [tiling.tile(binder.along(mask, -1)) for mask in masks]
         arguments: dict[str, Argument] = {
             "own": own.address,
-            "queries": copied.address,
-            "sums": sums.address,
+            "panel": panel.address,
             "lanes": tiling.lanes,
             "key_count": tiling.height,
             "keys": keys.address,
@@ -195,9 +195,9 @@ class Attention(Operation):
         filler = copying_filler(queries)
         assert filler.kernel is not None
         # Its report on inf and NaN is of no use here, and is overwritten.
-        filling = [0, depth, copied.address, tiling.lanes, own.address, *filler.arguments]
+        filling = [0, depth, panel.address, tiling.lanes, own.address, *filler.arguments]
         calls = [Call(filler.kernel, filling), Call(kernel, kernel.arranged(arguments))]
-        return calls, sums, ITEM * PANEL * (OWN_ROWS + depth + width + SPARE_ROWS)
+        return calls, panel, ITEM * PANEL * (panel_rows + own_rows(depth, width))
 
     def _fits(self, queries: View, keys: View, masks: Sequence[View], values: View) -> bool:
         """Whether no step broadcasts or reduces the scores to another shape."""

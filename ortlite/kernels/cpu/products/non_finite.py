@@ -14,6 +14,8 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 
+_SEEN_TOGETHER = 4  # vectors
+
 
 class Zeros(enum.Enum):
     """What the zeros of a matrix stand for."""
@@ -34,8 +36,13 @@ class Witness:
         self._total.set(self._total.get() + _sum(vectors))
 
     def see_all(self, start: Pointer[Float], count: Int, times: float = 1.0) -> None:
-        for offset, mask in self._code.vectors(count):
-            self.see([(start + offset).load(self._code.lanes, mask) * times])
+        code, step = self._code, _SEEN_TOGETHER * self._code.lanes
+        whole = count & -step
+        with code.loop(0, whole, step) as offset:
+            places = [start + offset + at for at in range(0, step, code.lanes)]
+            self.see([place.load(code.lanes) * times for place in places])
+        with code.loop(whole, count, code.lanes) as offset:
+            self.see([(start + offset).load(code.lanes, code.first_lanes(count - offset)) * times])
 
     def report(self, place: Pointer[Float]) -> None:
         place.store(self._total.get())

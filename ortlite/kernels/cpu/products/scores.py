@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeAlias
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
-from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
 # One key's row of each mask, or its value if all queries share it.
@@ -66,30 +64,6 @@ class Adjuster:
         ]
         result: Float = evaluate(self._terms, [score, *masks], self._literals)
         return result
-
-
-@generated
-def adjust_scores(code: Code, adjustment: Adjustment) -> None:
-    """Adjust the scores of a block of keys, and raise the peaks to them."""
-    scores, peaks = code.floats(name="scores"), code.floats(name="peaks")
-    first, count, lanes = code.integer("first"), code.integer("count"), code.integer("lanes")
-    adjuster = Adjuster(code, adjustment)
-    most = code.target.registers // 8 if len(adjustment.terms) <= 16 else 1
-
-    with code.loop(0, lanes, most * code.lanes) as lane:
-        for vectors, last in code.vector_counts((lanes - lane).at_most(most * code.lanes), most):
-            starts = [lane + n * code.lanes for n in range(vectors)]
-            highest = [code.variable((peaks + at).load(code.lanes)) for at in starts]
-            with code.loop(0, count) as row:
-                masks = adjuster.rows_of(first + row)
-                for at, peak in zip(starts, highest, strict=True):
-                    place, edge = scores + row * PANEL + at, last if at is starts[-1] else None
-                    score = adjuster.adjusted(place.load(code.lanes), masks, at, edge)
-                    if len(adjustment.terms) > 1:
-                        place.store(score)
-                    peak.set(peak.get().at_least(score))
-            for at, peak in zip(starts, highest, strict=True):
-                (peaks + at).store(peak.get())
 
 
 def evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:

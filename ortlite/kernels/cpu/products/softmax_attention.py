@@ -1,7 +1,7 @@
 """Attention's usual case, a Softmax, in one pass over the keys.
 
-Keys come a block at a time, so that their scores stay in the first cache level. Each query keeps
-its highest score so far, and its sums are scaled down when that rises. They are divided last.
+Keys come a block at a time, and meet the queries strip by strip. Each query keeps its highest score
+so far, and its sums are scaled down when that rises. They are divided last.
 """
 
 from __future__ import annotations
@@ -16,15 +16,18 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.functions import EXP_IS_ZERO, exp_of_negative
 from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
+from ortlite.codegen.target import Target, current_target
 from ortlite.codegen.values import Float, Int, Mask
+from ortlite.framework.rounding import divide_up
+from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys, strip_lanes
 from ortlite.kernels.cpu.products.non_finite import Witness
-from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment, adjust_scores
-from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, call_strided_tile
+from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
+from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
 _TOGETHER = 4  # exponentials, so that no step of one waits for the step before
-OWN_ROWS = 3 + BLOCK + SPARE_ROWS  # of scratch: see _Task
+_MOST_KEYS = 192  # in a block; more would not stay cached from strip to strip
 LOWEST = float(np.finfo(np.float32).min)
 
 # An element that does not overflow when multiplied by this is under 2**29. Any score of such
@@ -70,31 +73,64 @@ class _Matrix:
             witness.see_all(start + line * step, count.where(along_keys, self.width), times)
 
 
+class _Strips:
+    """Scratch for a panel of so many `rows`, strip after strip."""
+
+    def __init__(self, code: Code, start: Pointer[Float], rows: Int) -> None:
+        self._code, self._pitch = code, strip_lanes(code.target)
+        self._start, self._rows = start, rows
+        self.end = start + (rows + SPARE_ROWS) * PANEL
+
+    def at(self, lane: Int) -> Pointer[Float]:
+        within = lane & (self._pitch - 1)
+        return self._start + (lane - within) * (self._rows + SPARE_ROWS) + within
+
+    def column(self, lane: Int) -> Iterator[tuple[Int, Pointer[Float]]]:
+        start = self.at(lane)
+        with self._code.loop(0, self._rows) as row:
+            yield row, start + row * self._pitch
+
+
+def own_rows(depth: int, width: int) -> int:
+    """Of scratch: see _Task."""
+    return 3 + _rows_of_scores(current_target()) + depth + width + 2 * SPARE_ROWS
+
+
+def _rows_of_scores(target: Target) -> int:
+    return divide_up((_keys_in_block(target) + SPARE_ROWS) * strip_lanes(target), PANEL)
+
+
+def _keys_in_block(target: Target) -> int:
+    return min(_MOST_KEYS, BLOCK * PANEL // strip_lanes(target))
+
+
 class _Task:
-    """One panel of queries. They, and the sums that are the result, lie in scratch memory."""
+    """One panel of queries, in scratch memory. The result takes their place."""
 
     def __init__(self, code: Code) -> None:
-        self.code, self.lanes = code, code.integer("lanes")
+        self.code, self.lanes, self.pitch = code, code.integer("lanes"), strip_lanes(code.target)
         self.keys, self.values = _Matrix(code, "keys"), _Matrix(code, "values")
-        self.queries, self.sums = code.floats(name="queries"), code.floats(name="sums")
-        own = code.floats(name="own")
+        self.panel, own = code.floats(name="panel"), code.floats(name="own")
         self.peaks, self.earlier_peaks, self.totals = (own + row * PANEL for row in range(3))
-        self.scores = own + 3 * PANEL
+        self.scores = own + 3 * PANEL  # of one strip
+        after_scores = self.scores + _rows_of_scores(code.target) * PANEL
+        self.queries = _Strips(code, after_scores, self.keys.width)
+        self.sums = _Strips(code, self.queries.end, self.values.width)
 
     def vectors(self, lanes: Int | int | None = None) -> Iterator[Int]:
         with self.code.loop(0, self.lanes if lanes is None else lanes, self.code.lanes) as lane:
             yield lane
+
+    def of_strip(self, strip: Int) -> Iterator[tuple[Int, Pointer[Float]]]:
+        """The first lane of each of its vectors, and their scores."""
+        for at in self.vectors((self.lanes - strip).at_most(self.pitch)):
+            yield strip + at, self.scores + at
 
     def load(self, start: Pointer[Float]) -> Float:
         return start.load(self.code.lanes)
 
     def any_query(self, condition: Mask, lane: Int) -> Mask:
         return (condition & self.code.first_lanes(self.lanes - lane)).bits() > 0
-
-    def scale_sums(self, lane: Int, factor: Float) -> None:
-        with self.code.loop(0, self.values.width) as row:
-            sums = self.sums + row * PANEL + lane
-            sums.store(self.load(sums) * factor)
 
 
 @generated
@@ -104,58 +140,66 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
     for lane in task.vectors():
         (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN
         (task.totals + lane).store(code.vector(0.0))
-        with code.loop(0, task.values.width) as row:
-            (task.sums + row * PANEL + lane).store(code.vector(0.0))
+        for row, queries in task.queries.column(lane):
+            queries.store(task.load(task.panel + row * PANEL + lane))
+        for _, sums in task.sums.column(lane):
+            sums.store(code.vector(0.0))
     done = code.variable(code.constant(0))
     with code.repeat() as leave:
         first = done.get()
         leave(first >= key_count)
-        count = scored = (key_count - first).at_most(BLOCK)
+        count = scored = (key_count - first).at_most(_keys_in_block(code.target))
         if adjustment.along_lanes and adjustment.is_monotonic:
             count, scored = _next_keys(task, adjustment, first, count)
-        with code.when(scored > 0):
-            _attend(task, adjustment, first, scored)
+        with code.when(scored > 0), code.loop(0, task.lanes, task.pitch) as strip:
+            _attend(task, adjustment, strip, first, scored)
         done.set(first + count)
     for lane in task.vectors():
         total = task.load(task.totals + lane)
-        task.scale_sums(lane, 1.0 / total)
+        factor = 1.0 / total
+        for row, sums in task.sums.column(lane):
+            (task.panel + row * PANEL + lane).store(task.load(sums) * factor)
         if kind == "guarded":
             _replace_undefined(task, lane, ~(total > 0.0), key_count)
 
 
-def _attend(task: _Task, adjustment: Adjustment, first: Int, count: Int) -> None:
+def _attend(task: _Task, adjustment: Adjustment, strip: Int, first: Int, count: Int) -> None:
     code, keys, values = task.code, task.keys, task.values
-    with code.loop(0, keys.width, BLOCK) as feature:
-        call_strided_tile(
-            code,
-            lanes=task.lanes,
-            block_number=feature,
-            features=(keys.width - feature).at_most(BLOCK),
-            slice=task.queries + feature * PANEL,
-            sums=task.scores,
-            rows=count,
-            values=keys.start + (first * keys.key_stride + feature * keys.stride),
-            row_stride=keys.key_stride,
-            depth_stride=keys.stride,
-        )
-    for lane in task.vectors():
+    lanes = (task.lanes - strip).at_most(task.pitch)
+    for lane, _ in task.of_strip(strip):
         (task.earlier_peaks + lane).store(task.load(task.peaks + lane))
-    places = {"scores": task.scores, "peaks": task.peaks}
-    code.call_by_name(adjust_scores(adjustment), {**places, "first": first, "count": count})
-    count = _keys_that_count(task, first, count)
+    code.call_by_name(
+        score_keys(adjustment),
+        {
+            "matrix": keys.start + first * keys.key_stride,
+            "rows": count,
+            "row_stride": keys.key_stride,
+            "depth": keys.width,
+            "depth_stride": keys.stride,
+            "strip": task.queries.at(strip),
+            "lanes": lanes,
+            "result": task.scores,
+            "peaks": task.peaks + strip,
+            "first": first,
+            "lane": strip,
+        },
+    )
+    count = _keys_that_count(task, strip, first, count)
     with code.when(count > 0):
-        _exponentiate(task, count)
-        call_strided_tile(
-            code,
-            lanes=task.lanes,
-            block_number=1,
-            features=count,
-            slice=task.scores,
-            sums=task.sums,
-            rows=values.width,
-            values=values.start + first * values.key_stride,
-            row_stride=values.stride,
-            depth_stride=values.key_stride,
+        _exponentiate(task, strip, count)
+        code.call_by_name(
+            multiply_strip(),
+            {
+                "matrix": values.start + first * values.key_stride,
+                "rows": values.width,
+                "row_stride": values.stride,
+                "depth": count,
+                "depth_stride": values.key_stride,
+                "strip": task.scores,
+                "lanes": lanes,
+                "result": task.sums.at(strip),
+                "adds": 1,
+            },
         )
 
 
@@ -190,12 +234,12 @@ def _next_keys(task: _Task, adjustment: Adjustment, first: Int, most: Int) -> tu
             has_no_peak = edge & (task.load(task.peaks + lane) < _BURIED / 2)
             witness.see([code.vector(math.nan).where(has_no_peak, 0.0)])
         with code.loop(0, task.keys.width) as row:
-            witness.see_all(task.queries + row * PANEL, task.lanes, times=_IMMODERATE)
+            witness.see_all(task.panel + row * PANEL, task.lanes, times=_IMMODERATE)
         scored.set(count.where(witness.suspects(), 0))
     return count, scored.get()
 
 
-def _keys_that_count(task: _Task, first: Int, count: Int) -> Int:
+def _keys_that_count(task: _Task, strip: Int, first: Int, count: Int) -> Int:
     """`count`, less the last keys if their weights are all 0, as under a milder mask.
 
     They do count if a value of theirs is inf or NaN, since 0 times that is NaN.
@@ -204,8 +248,8 @@ def _keys_that_count(task: _Task, first: Int, count: Int) -> Int:
     kept = code.variable(count)
     with code.repeat() as leave:
         leave(kept.get().equals(0))
-        for lane in task.vectors():
-            score = task.load(task.scores + (kept.get() - 1) * PANEL + lane)
+        for lane, scores in task.of_strip(strip):
+            score = task.load(scores + (kept.get() - 1) * task.pitch)
             leave(task.any_query(~(score - task.load(task.peaks + lane) < EXP_IS_ZERO), lane))
         kept.set(kept.get() - 1)
     with code.when(kept.get() < count):
@@ -214,20 +258,20 @@ def _keys_that_count(task: _Task, first: Int, count: Int) -> Int:
     return kept.get()
 
 
-def _exponentiate(task: _Task, count: Int) -> None:
+def _exponentiate(task: _Task, strip: Int, count: Int) -> None:
     """Turn scores into weights, and bring the earlier sums to their scale."""
     code = task.code
-    for lane in task.vectors():
-        peak, scores = task.load(task.peaks + lane), task.scores + lane
+    for lane, scores in task.of_strip(strip):
+        peak = task.load(task.peaks + lane)
         for spare in range(_TOGETHER - 1):
-            (scores + (count + spare) * PANEL).store(code.vector(-math.inf))
+            (scores + (count + spare) * task.pitch).store(code.vector(-math.inf))
         total, witness = task.totals + lane, Witness(code)
         with code.loop(0, count, _TOGETHER) as first:
-            rows = [scores + (first + n) * PANEL for n in range(_TOGETHER)]
+            rows = [scores + (first + n) * task.pitch for n in range(_TOGETHER)]
             joined = exp_of_negative(Float.joined([task.load(row) - peak for row in rows]))
             weights = [
                 joined.shuffle(joined, range(at, at + code.lanes))
-                for at in range(0, joined.lanes, code.lanes)
+                for at in range(0, _TOGETHER * code.lanes, code.lanes)
             ]
             for row, weight in zip(rows, weights, strict=True):
                 row.store(weight)
@@ -238,7 +282,8 @@ def _exponentiate(task: _Task, count: Int) -> None:
         factor = exp_of_negative(drop).where(shrinks, 1.0)
         total.store(task.load(total) + earlier * factor)
         with code.when(shrinks.bits() > 0):
-            task.scale_sums(lane, factor)
+            for _, sums in task.sums.column(lane):
+                sums.store(task.load(sums) * factor)
 
 
 def _replace_undefined(task: _Task, lane: Int, undefined: Mask, key_count: Int) -> None:
@@ -250,5 +295,5 @@ def _replace_undefined(task: _Task, lane: Int, undefined: Mask, key_count: Int) 
         with code.loop(0, key_count) as key:
             value = values.start[row * values.stride + key * values.key_stride]
             total.set(total.get() + (weight * value).widened())
-        sums = task.sums + row * PANEL + lane
+        sums = task.panel + row * PANEL + lane
         sums.store(code.vector(total.get().narrowed()).where(undefined, task.load(sums)))

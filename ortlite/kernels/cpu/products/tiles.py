@@ -20,7 +20,7 @@ BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
 LONG_BLOCK = 4096  # the same for a single token
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4
-_FEWEST_SUMS = 8  # in registers; with fewer, an FMA waits for the one before
+FEWEST_SUMS = 8  # in registers; with fewer, an FMA waits for the one before
 _LONG_STEP = 16  # FMAs. They hide a loop's counting, so unrolling would only slow the compiling.
 
 
@@ -77,6 +77,9 @@ class Registers:
         for total, vector in zip(self._totals[row], features, strict=True):
             total.set(total.get() + weights * vector)
 
+    def totals(self) -> list[list[Float]]:
+        return [[total.get() for total in row] for row in self._totals]
+
     def store(self, rows: Sequence[Pointer[Float]], block: Int) -> None:
         """Add to what earlier blocks left. Doing so last gives those loads time to arrive."""
         code = self._code
@@ -111,6 +114,9 @@ class DenseRows(NamedTuple):
     # Work toward later rows, given the first of some features and their count, as those are met.
     meanwhile: Callable[[Int, int], None] = lambda first, count: None
 
+    def row(self, number: Int) -> Pointer[Float]:
+        return (self.start + number * self.row_stride).in_register()
+
 
 RowsFrom: TypeAlias = Callable[[Int], DenseRows]
 
@@ -124,32 +130,49 @@ def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
     with code.loop(0, unpaired, together) as first:
         with code.loop(0, together // 2):
             lookahead.fetch_row()
-        _multiply_rows(code, task, rows_from(first), first, together, _UNROLLED)
+        _multiply_rows(code, task, rows_from(first), first, together, unrolls=True)
     with code.when(unpaired < task.rows):
         start, row_stride, depth_stride, _ = rows_from(unpaired)
         with code.loop(unpaired, task.rows, 2) as first:
             pair = DenseRows(start + (first - unpaired) * row_stride, row_stride, depth_stride)
-            _multiply_rows(code, task, pair, first, 2, 1)
+            _multiply_rows(code, task, pair, first, 2, unrolls=False)
 
 
 def _multiply_rows(
-    code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, unrolled: int
+    code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, *, unrolls: bool
 ) -> None:
-    widest = max(code.target.dense_vectors, _FEWEST_SUMS // count)
+    widest = max(code.target.dense_vectors, FEWEST_SUMS // count)
     last = task.rows - first - 1
     # Rows past the last repeat it, and go to the spare rows of the sums.
-    rows = [weights.start + last.at_most(n) * weights.row_stride for n in range(count)]
-    rows = [row.in_register() for row in rows]
+    rows = [weights.row(last.at_most(n)) for n in range(count)]
     with code.loop(0, task.lanes, widest * code.lanes) as lane:
         for vectors in widths(code, task.lanes - lane, widest):
-            registers = Registers(code, count, vectors)
-            is_long = weights.depth_stride is not None and count * vectors >= _LONG_STEP
-            for feature, offset in _steps(code, task.features, weights, 1 if is_long else unrolled):
-                features = registers.load(task.slice + lane + feature * PANEL)
-                for n, row in enumerate(rows):
-                    registers.add(n, row[offset], features)
+            slice_ = task.slice + lane, PANEL, task.features
+            registers = multiplied(code, rows, weights, *slice_, vectors, unrolls)
             sums = task.sums + first * PANEL + lane
             registers.store([sums + n * PANEL for n in range(count)], task.block_number)
+
+
+def multiplied(
+    code: Code,
+    rows: Sequence[Pointer[Float]],
+    weights: DenseRows,
+    slice_: Pointer[Float],
+    pitch: int,
+    depth: Int,
+    vectors: int,
+    unrolls: bool,
+) -> Registers:
+    """The products of some `rows` of the weights with a slice whose rows are `pitch` apart."""
+    registers = Registers(code, len(rows), vectors)
+    is_long = weights.depth_stride is not None and len(rows) * vectors >= _LONG_STEP
+    for feature, offset in _steps(
+        code, depth, weights, _UNROLLED if unrolls and not is_long else 1
+    ):
+        features = registers.load(slice_ + feature * pitch)
+        for n, row in enumerate(rows):
+            registers.add(n, row[offset], features)
+    return registers
 
 
 @generated
