@@ -52,7 +52,7 @@ class Packing(ABC):
     name: those of a TileTask, and any of `arrays` and `numbers`.
 
     Attributes:
-        block: The inputs in a slice: at most BLOCK, or LONG_BLOCK with only a one-token tile.
+        block: The inputs in a slice: at most FULL_BLOCK, or LONG_BLOCK with only a one-token tile.
             For integers, at most BYTE_BLOCK.
         chunk: A task starts at a multiple of this many rows.
     """

@@ -24,11 +24,17 @@ from ortlite.kernels.cpu.operation import Operation, Pattern
 from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.products.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.products.packing import PackedWeight
-from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS, lane_step, strided_tile
+from ortlite.kernels.cpu.products.tiles import (
+    BLOCK,
+    FULL_BLOCK,
+    SPARE_ROWS,
+    lane_step,
+    strided_tile,
+)
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, even_piece, scratch_tile
 from ortlite.plan.views import View
 
-SLICE_ROWS = BLOCK + 1  # The one after a block's last is zero.
+SLICE_ROWS = FULL_BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
 _FAULT = Linear(0, slot=FAULT)
 

@@ -5,6 +5,9 @@ inner loop is predicted, and neighbours, which advance together as a group, need
 group has a head of 16-bit words: its count, and its rows within the chunk, times ROW_SCALE. Its
 entries alternate between the rows. Each is a value and a one-byte column within the block. Padding
 has the column after the block's last, which is a row of zeros in the slice.
+
+A format may turn each whole square of a group's entries, whose `side` is the group's size. A row's
+entries then come that many at a time, except for the last few.
 """
 
 from __future__ import annotations
@@ -79,7 +82,7 @@ class SortedRows(Packing):
         """What `placed_entries` asks for, with each feature's column; and the places' shape."""
         (rows, depth, *_), group = self.traits, self.group()
         chunk_count = divide_up(rows, self.chunk)
-        self.numbers = {"chunk": self.chunk, "chunk_count": chunk_count}
+        self.numbers = {"chunk": self.chunk, "chunk_count": chunk_count, "side": 1}
         places = round_up(self.chunk, group)  # in a chunk, with empty rows to fill its groups
         row_chunks, row_places = np.divmod(np.arange(rows), self.chunk)
         blocks, columns = np.divmod(np.arange(depth), self.block)
@@ -155,6 +158,15 @@ class Groups:
             heads.set(heads.get() + head_words)
 
 
+def _row_entries(code: Code, start: Int, stop: Int, member: Int, size: int) -> Iterator[Int]:
+    """Those of one `member` of a group, in order."""
+    side, length = code.integer("side"), (stop - start) // size
+    with code.loop(0, length) as step:
+        run = side.where(step < (length & (0 - side)), 1)
+        within = step & (run - 1)
+        yield start + (step - within) * size + member * run + within
+
+
 @generated
 def _multiply_pruned(code: Code, size: int, one_token: bool) -> None:
     """Makes NaN of a sum whose entries meet fewer such values than there are."""
@@ -177,7 +189,7 @@ def _multiply_pruned(code: Code, size: int, one_token: bool) -> None:
                     code.when(group.rows[row] < groups.chunk * ROW_SCALE),
                 ):
                     met = code.variable(code.vector(0.0, lanes))
-                    with code.loop(group.start + row, group.stop, size) as entry:
+                    for entry in _row_entries(code, group.start, group.stop, row, size):
                         features = task.slice + groups.columns[entry] * pitch
                         met.set(met.get() + count(features + lane))
                     sums = group.sums(row) + lane
@@ -220,7 +232,7 @@ def _walk(code: Code, size: int) -> Entries:
             stop = start.get() + head.get()[0] * size
             with code.loop(0, size) as member:
                 row = first_row + head.get()[member + 1] // ROW_SCALE
-                with code.loop(start.get() + member, stop, size) as entry:
+                for entry in _row_entries(code, start.get(), stop, member, size):
                     with code.when(columns[entry] < block):
                         yield entry, row, first_feature + columns[entry]
             head.set(head.get() + (size + 1))

@@ -17,6 +17,7 @@ from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import LINE, PANEL
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
+FULL_BLOCK = 128  # as many as fill that cache
 LONG_BLOCK = 4096  # the same for a single token
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4

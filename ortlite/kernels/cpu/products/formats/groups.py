@@ -1,24 +1,39 @@
-"""Sparse rows in groups of four, for many tokens: each entry multiplies a row of the slice."""
+"""Sparse rows in groups of four, for many tokens: each entry multiplies a row of the slice.
+
+Loads limit the tile. One gives four weights, and one four columns: those of a group's four rows,
+or, in turned squares, four of one row.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ortlite.codegen.builder import Code
+from ortlite.codegen.builder import Code, Variable
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
-from ortlite.codegen.target import CACHE_LINE
+from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.values import Float, Int
 from ortlite.graph.ir import Constant
+from ortlite.kernels.cpu.products.entries import bits_of
 from ortlite.kernels.cpu.products.format import FLOATS, Traits, streaming_cost
 from ortlite.kernels.cpu.products.sorted_rows import Group, Groups, SortedRows
-from ortlite.kernels.cpu.products.tiles import BLOCK, Lookahead, Registers, TileTask, widths
+from ortlite.kernels.cpu.products.tiles import (
+    BLOCK,
+    FULL_BLOCK,
+    Lookahead,
+    Registers,
+    TileTask,
+    lane_totals,
+    widths,
+)
 from ortlite.kernels.cpu.tiling import PANEL, even_piece
 
 GROUP = 4
+_SQUARE = GROUP * GROUP
 BREAK_EVEN_DENSITY = 0.55  # With many tokens, this format is the quicker up to that.
 _FIXED_COST = 0.05
 _PREFETCH_ENTRIES, _PREFETCH_LINES = 256, 3
@@ -44,21 +59,27 @@ class RowGroups(SortedRows):
 
     @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:
-        return even_piece(traits.depth, BLOCK), traits.chunk or cls.chunk_for(traits.rows)
+        longest = FULL_BLOCK if _takes_single_rows() else BLOCK
+        return even_piece(traits.depth, longest), traits.chunk or cls.chunk_for(traits.rows)
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         super().pack(matrix, transposed)
         words = self.arrays["columns"].view(np.uint32)
         self._same_columns = bool(np.all(words == (words & 0xFF) * 0x01010101))
+        self._squares = _takes_single_rows() and not self._same_columns
+        if self._squares:
+            self.numbers["side"] = GROUP
+            turn = _turn_squares(bits_of(self.traits.dtype))
+            turn.by_name(**self.arrays, head_words=self.arrays["heads"].size)
         # To ask for under half of each group would only upset the processor's own prefetching.
         group_bytes = self.traits.density * self.block * GROUP * self.traits.dtype.itemsize
         self._fetches = group_bytes <= 2 * _PREFETCH_LINES * CACHE_LINE
 
     def tile(self) -> Kernel:
-        return groups_tile(self.traits.dtype, self._same_columns)
+        return groups_tile(self.traits.dtype, self._same_columns, self._squares)
 
     def one_token_tile(self) -> Kernel:
-        return groups_one_token_tile(self.traits.dtype, self._fetches)
+        return groups_one_token_tile(self.traits.dtype, self._fetches, self._squares)
 
     def form(self) -> Hashable:
         return super().form(), self._same_columns, self._fetches
@@ -67,8 +88,31 @@ class RowGroups(SortedRows):
 FORMAT = RowGroups
 
 
+def _takes_single_rows() -> bool:
+    """Whether the sums of two whole rows overflow the registers, and its weights' loads matter."""
+    return current_target().registers <= 16
+
+
 @generated
-def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool) -> None:
+def _turn_squares(code: Code, bits: np.dtype[Any]) -> None:
+    heads, start = code.integers(np.uint16, "heads"), code.variable(code.constant(0))
+    arrays = code.integers(bits, "values"), code.integers(np.uint8, "columns")
+    with code.loop(0, code.integer("head_words"), GROUP + 1) as head:
+        stop = start.get() + heads[head] * GROUP
+        with code.loop(start.get(), _end_of_squares(start.get(), stop), _SQUARE) as entry:
+            for array in arrays:
+                square = (array + entry).load(_SQUARE)
+                turned = [n % GROUP * GROUP + n // GROUP for n in range(_SQUARE)]
+                (array + entry).store(square.shuffle(square, turned))
+        start.set(stop)
+
+
+def _end_of_squares(start: Int, stop: Int) -> Int:
+    return start + ((stop - start) & -_SQUARE)
+
+
+@generated
+def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: bool) -> None:
     """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
     task, lookahead, values = TileTask(code), Lookahead(code), code.floats(dtype, "values")
     groups = Groups(code, task, GROUP, PANEL)
@@ -78,20 +122,37 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool) -> None:
             together //= 2
         short_of_loads = together == GROUP and vectors > 1 and not same_columns
         one_load = short_of_loads or (together > 1 and dtype != np.float32)
-        upcoming = _Upcoming(code, task, groups, 1 if same_columns else together)
+        across = _Upcoming(code, task, groups, 1 if same_columns else together)
+        along = across if together == GROUP or not squares else _Upcoming(code, task, groups, GROUP)
         for group in groups.each():
             _fetch_ahead(groups, group, values)
             lookahead.fetch_row()
+            rest = _end_of_squares(group.start, group.stop) if squares else group.start
             with code.loop(0, GROUP, together) as first:
                 registers = Registers(code, together, vectors)
-                if together < GROUP:  # Otherwise the group before has left them.
-                    upcoming.aim(group.start + first)
                 rows = [group.sums(first + n).in_register() for n in range(together)]
-                with code.loop(group.start + first, group.stop, GROUP) as entry:
+                if squares:
+                    if together < GROUP:  # Otherwise the entries before have left them.
+                        along.aim(group.start + first * GROUP)
+                    with code.loop(group.start + first * GROUP, rest, _SQUARE) as entry:
+                        _multiply_square(code, registers, together, values, entry, along)
+                if together < GROUP:
+                    across.aim(rest + first)
+                with code.loop(rest + first, group.stop, GROUP) as entry:
                     weights = _weights(code, values + entry, together, one_load)
-                    for row, features in enumerate(upcoming.take(registers, entry, together)):
+                    for row, features in enumerate(across.take(registers, together, entry + GROUP)):
                         registers.add(row, next(weights), features)
                 registers.store(rows, task.block_number)
+
+
+def _multiply_square(
+    code: Code, sums: Registers, rows: int, values: Pointer[Float], entry: Int, upcoming: _Upcoming
+) -> None:
+    starts = [*(entry + row * GROUP for row in range(rows)), entry + _SQUARE]
+    for row, (start, following) in enumerate(itertools.pairwise(starts)):
+        weights = _weights(code, values + start, GROUP, one_load=True)
+        for features in upcoming.take(sums, GROUP, following):
+            sums.add(row, next(weights), features)
 
 
 def _fetch_ahead(groups: Groups, group: Group, values: Pointer[Float]) -> None:
@@ -124,12 +185,12 @@ class _Upcoming:
         for n, row in enumerate(self._rows):
             row.set((self._slice + _column(columns, n) * PANEL).in_register())
 
-    def take(self, registers: Registers, entry: Int, count: int) -> Iterator[list[Float]]:
+    def take(self, registers: Registers, count: int, following: Int) -> Iterator[list[Float]]:
         """The features for `count` entries. After each one's arithmetic, aim at its successor.
 
         Bunched at the end of the loop, that integer work takes the ports that the FMAs need.
         """
-        columns = _columns(self._groups, entry + GROUP)
+        columns = _columns(self._groups, following)
         for n, row in enumerate(self._rows):
             yield from [registers.load(row.get())] * (count // len(self._rows))
             columns = columns.in_register(here=True)
@@ -137,7 +198,7 @@ class _Upcoming:
 
 
 def _columns(groups: Groups, entry: Int) -> Int:
-    """A byte for each row of a group, from one load, since loads are what limits the tiles."""
+    """A byte for each of four entries."""
     return (groups.columns + entry).as_integers(np.uint32)[0]
 
 
@@ -146,18 +207,29 @@ def _column(columns: Int, row: int) -> Int:
 
 
 @generated
-def groups_one_token_tile(code: Code, dtype: np.dtype[Any], fetches: bool) -> None:
-    """A group's rows are the lanes. It serves where a second packing would gain too little."""
+def groups_one_token_tile(code: Code, dtype: np.dtype[Any], fetches: bool, squares: bool) -> None:
+    """Four entries are the lanes. It serves where a second packing would gain too little."""
     task, values = TileTask(code), code.floats(dtype, "values")
-    groups = Groups(code, task, GROUP, sums_pitch=1)
+    groups, zero = Groups(code, task, GROUP, sums_pitch=1), code.vector(0.0, GROUP)
+
+    def add(total: Variable[Float], entry: Int) -> None:
+        features, columns = zero, _columns(groups, entry)
+        for n in range(GROUP):  # Scalar loads beat a gather on most processors.
+            features = features.with_lane(n, task.slice[_column(columns, n)])
+        total.set(total.get() + (values + entry).load(GROUP) * features)
+
     for group in groups.each():
         if fetches:
             _fetch_ahead(groups, group, values)
-        totals = code.variable(code.vector(0.0, GROUP))
-        with code.loop(group.start, group.stop, GROUP) as entry:
-            features, columns = code.vector(0.0, GROUP), _columns(groups, entry)
-            for row in range(GROUP):  # Scalar loads beat a gather on most processors.
-                features = features.with_lane(row, task.slice[_column(columns, row)])
-            totals.set(totals.get() + (values + entry).load(GROUP) * features)
+        totals, rest = code.variable(zero), group.start
+        if squares:
+            of_rows = [code.variable(zero) for _ in range(GROUP)]
+            rest = _end_of_squares(group.start, group.stop)
+            with code.loop(group.start, rest, _SQUARE) as entry:
+                for row, total in enumerate(of_rows):
+                    add(total, entry + row * GROUP)
+            totals.set(lane_totals([total.get() for total in of_rows]))
+        with code.loop(rest, group.stop, GROUP) as entry:
+            add(totals, entry)
         for row in range(GROUP):
             group.sums(row)[0] += totals.get().lane(row)
