@@ -24,6 +24,7 @@ from ortlite.plan.expression import Term
 from ortlite.plan.views import FLOAT32
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
+_LONG_CHAINS = ("Erf", "Gelu", "Tanh")  # of steps that each wait for the one before
 _ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
 
 Inner: TypeAlias = Literal["lanes", "rows"]
@@ -72,9 +73,7 @@ class _Loops:
         types = form.types or (FLOAT32,) * (1 + len(form.operands))
         self.result, *self.operands = [(code.elements(dtype), code.integer()) for dtype in types]
         self.lead = (self.result[1] * _ROWS_AHEAD).where(self.lanes <= PANEL, 2 * PANEL)
-        # With one vector at a time, each step of a formula would wait for the one before.
-        is_long = len(terms) > _LONG_FORMULA or any(term.name in ("Sin", "Cos") for term in terms)
-        self.most_vectors = 1 if is_long else code.target.registers // 8
+        self.most_vectors = _vectors_together(terms, code.target.registers)
         self.whole = self.lanes & -(self.most_vectors * code.lanes)
         self.root = len(terms) - 1
         self.live = sorted(self._sources([self.root], through_reductions=True))
@@ -276,6 +275,14 @@ class _Loops:
     def _at(self, here: _Position) -> Pointer[Float]:
         start, row_stride = self.result
         return start + here.row * row_stride + here.lane
+
+
+def _vectors_together(terms: tuple[Term, ...], registers: int) -> int:
+    """With one vector at a time, each step of a formula would wait for the one before."""
+    names = {term.name for term in terms}
+    if len(terms) > _LONG_FORMULA or names & {"Sin", "Cos"}:
+        return 1
+    return registers // 8 if names.isdisjoint(_LONG_CHAINS) else 4
 
 
 def _is_magnitude(term: Term) -> bool:

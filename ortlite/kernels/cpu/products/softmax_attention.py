@@ -26,7 +26,7 @@ from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
-_TOGETHER = 4  # exponentials, so that no step of one waits for the step before
+_TOGETHER = 6  # exponentials, so that no step of one waits for the step before
 _MOST_KEYS = 192  # in a block; more would not stay cached from strip to strip
 LOWEST = float(np.finfo(np.float32).min)
 
