@@ -152,7 +152,9 @@ class Builder:
         return self.compute(POINTER, f"alloca {kind.text}, i32 {count}", self._stack)
 
     def pointer_to(self, address: int) -> Operand:
-        name = f"ortlite.address.{len(self.addresses)}"
+        """The same name for the same address, or each use would take a register."""
+        names = {known: name for name, known in self.addresses.items()}
+        name = names.get(address, f"ortlite.address.{len(names)}")
         self.addresses[name] = address
         return Operand(POINTER, f"@{name}")
 

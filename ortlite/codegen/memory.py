@@ -131,13 +131,13 @@ class Pointer(Value, Generic[N]):
         row = Pointer(builder, table, np.int32, Int) + bits * lanes
         picks, packed = row.load(lanes), self.load(lanes)
         if lanes == 8 and target.has("avx2"):
-            operands = [packed.raw, picks.raw]
-            spread = packed.like(builder.intrinsic("x86.avx2.permps", packed.raw.type, operands))
-        else:
-            spread = packed
-            for lane in range(lanes):
-                spread = spread.with_lane(lane, self[row[lane] & (lanes - 1)])
-        return spread.filled(0.0).where(picks < 0, spread)
+            spread = packed.opaque().as_bits().raw  # A shuffle that loads is slower on Zen.
+            for name in ("x86.avx2.permd", "x86.avx2.psign.d"):
+                spread = builder.intrinsic(name, spread.type, [spread, picks.raw])
+            return Int(builder, spread).as_float()
+        for lane in range(lanes):
+            packed = packed.with_lane(lane, self[row[lane] & (lanes - 1)])
+        return packed.where(picks > 0, 0.0)
 
     def prefetch(self, level: int = 1) -> None:
         """Ask for this line in cache level 1 or 2. Any address is harmless."""
@@ -184,8 +184,11 @@ class Pointer(Value, Generic[N]):
 
 @functools.cache
 def _expansions(lanes: int) -> Array:
-    """For each pattern of bits, the value that each lane takes, or -1. Kernels hold its address."""
+    """For each pattern of bits, `lanes` plus the value that each lane takes, or else 0.
+
+    Kernels hold its address.
+    """
     bits = np.arange(1 << lanes)[:, None] >> np.arange(lanes) & 1
     table = aligned_empty(bits.shape, np.int32)
-    table[...] = np.cumsum(bits, axis=1) * bits - 1
+    table[...] = (np.cumsum(bits, axis=1) - 1 + lanes) * bits
     return table

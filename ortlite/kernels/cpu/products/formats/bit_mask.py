@@ -104,13 +104,12 @@ def bit_mask_tile(code: Code, dtype: np.dtype[Any], lines: int) -> None:
             (masks + feature + _PREFETCH_WORDS).prefetch()
             factor, word = code.vector(task.slice[feature], lanes), masks[feature]
             for lane, total in totals.items():
-                before = (word << (_STRIP - lane)).count_bits() if lane else 0
                 if lanes == 8:  # A load is quicker than a shift and a mask.
                     bits = (masks + feature).as_integers(np.uint8)[lane // 8]
                 else:
                     bits = (word >> lane) & ((1 << lanes) - 1)
-                total.set(total.get() + (values.get() + before).expand(lanes, bits) * factor)
-            values.set(values.get() + word.count_bits())
+                total.set(total.get() + values.get().expand(lanes, bits) * factor)
+                values.set((values.get() + bits.count_bits()).in_register())
         for lane, total in totals.items():
             sums = task.sums + row + lane
             sums.store(sums.load(lanes) + total.get())
