@@ -49,9 +49,39 @@ def test_a_layer_sums_in_float32_and_rounds_once(guard_pages, target, dtype, row
     weights = {"w": sparse_initializer(w) if stored == "sparse" else w, "b": b}
     (y,), steps = run_generated(make_model(nodes, any_shape({"x": x}), weights=weights), x=x)
     assert_same(y, (exact(x) @ exact(w).T + exact(b)).astype(dtype))
-    assert kernels(steps) == ["Cast", "MatMul", "Cast"]
+    assert kernels(steps) == ["Cast", "MatMul"]
     assert stored != "dense" or steps[1].weight_bytes < 1.5 * w.nbytes
     assert (steps[1].weights[0], steps[1].kind) == ("w", "dense" if stored == "dense" else "sparse")
+
+
+@HALVES
+@pytest.mark.parametrize("on_left", [False, True])
+@pytest.mark.parametrize("added", [None, (1,), (2, 1, 1, 1)])
+def test_a_product_writes_its_output_narrow(guard_pages, target, dtype, on_left, added):
+    rng = np.random.default_rng(2)
+    w = whole_numbers(rng, (43, 43)).astype(dtype) * dtype(61)
+    b = whole_numbers(rng, added or ()).astype(dtype)
+    nodes = [node("MatMul", "w x" if on_left else "x w", "p" if added else "y")]
+    nodes += [node("Add", "p b")] * bool(added)
+    model = make_model(nodes, {"x": (dtype, [None] * 3)}, weights={"w": w, "b": b})
+    session = ortlite.InferenceSession(model)
+    for batch, tokens in [(1, 1), (1, 9), (3, 7), (2, 67), (1, 0), (400, 65)]:
+        shape = (batch, 43, tokens) if on_left else (batch, tokens, 43)
+        x = whole_numbers(rng, shape).astype(dtype)
+        product = exact(w) @ exact(x) if on_left else exact(x) @ exact(w)
+        expected = product + exact(b) if added else product
+        assert_same(session.run(None, {"x": x}), [expected.astype(dtype)])
+    assert kernels(session.explain()) == ["Cast", "MatMul"]
+
+
+def test_alike_products_with_outputs_of_different_types(guard_pages):
+    rng = np.random.default_rng(3)
+    feeds = {"x": whole_numbers(rng, (9, 20)) * 4096}
+    nodes = [node("MatMul", "x w", "wide"), node("MatMul", "x v", "p")]
+    nodes.append(node("Cast", "p", "narrow", to=code_of(np.float16)))
+    weights = {name: whole_numbers(rng, (20, 11)) for name in "wv"}
+    model = make_model(nodes, any_shape(feeds), ["wide", "narrow"], weights)
+    assert kernels(check_twin(model, feeds)) == ["MatMul", "MatMul"]
 
 
 @HALVES

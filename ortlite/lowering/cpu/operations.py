@@ -33,6 +33,7 @@ from ortlite.kernels.onnx_convolution import lower_conv, lower_conv_transpose
 from ortlite.kernels.sparse.weights import is_finite, skips_absent
 from ortlite.lowering.cpu.codes import store_codes_as_bytes
 from ortlite.lowering.cpu.low_bits import LowBitProduct, low_bit_lookup
+from ortlite.lowering.cpu.narrow_results import narrow_in_products
 from ortlite.lowering.cpu.sparse_rows import store_weights_by_rows
 from ortlite.lowering.cpu.tied_tables import share_tied_tables
 from ortlite.optimizer.fuse.fusion import fused, weight_position
@@ -51,6 +52,7 @@ def lower_to_cpu(graph: Graph, settings: Settings) -> None:
     lowering = _Lowering(graph, settings)
     graph.nodes = [new for node in graph.nodes for new in lowering.lower(node)]
     store_codes_as_bytes(graph)
+    narrow_in_products(graph)
     widen_weights(graph)
     store_weights_by_rows(graph)
     share_tied_tables(graph)

@@ -35,6 +35,8 @@ _OWN_LANES = 40  # the shortest sequence that fills a panel well enough
 class WeightProduct(Product):
     """The product of one input and a packed weight, which may be on either side."""
 
+    result_type = FLOAT32
+
     def __init__(
         self, name: str, weight: PackedWeight, *, on_left: bool, gemm: tuple[bool, bool] | None
     ) -> None:
@@ -44,7 +46,7 @@ class WeightProduct(Product):
 
     def pattern(self) -> Pattern:
         shape = self._weight.rows, self._weight.depth
-        return self._with_epilogue(Pattern((shape, self._on_left, self._gemm)))
+        return self._with_epilogue(Pattern((shape, self._on_left, self._gemm, self.result_type)))
 
     def weight_pattern(self, inputs: Sequence[View]) -> Pattern:
         packing = self._weight.packing(one_token=inputs[0].size == self._weight.depth)
@@ -73,20 +75,31 @@ class WeightProduct(Product):
         axis = x.ndim + self._feature_axis(x.ndim)
         if axis < 0 or x.shape[axis] != self._weight.depth:
             raise UnbindableError("the input's features do not match the weight")
-        return multiply_along(binder, self._weight, x, axis, epilogue, leaves)
+        return multiply_along(binder, self._weight, x, axis, epilogue, leaves, self.result_type)
 
     def _feature_axis(self, rank: int) -> int:
         return -2 if self._on_left and rank > 1 else -1
 
 
 def multiply_along(
-    binder: Binder, weight: PackedWeight, x: View, axis: int, epilogue: Epilogue, leaves: bool
+    binder: Binder,
+    weight: PackedWeight,
+    x: View,
+    axis: int,
+    epilogue: Epilogue,
+    leaves: bool,
+    dtype: np.dtype[Any] = FLOAT32,
 ) -> View:
     """`axis` of `x` holds the features. The others count tokens."""
     shape = (*x.shape[:axis], weight.rows, *x.shape[axis + 1 :])
     if not epilogue.fits(shape):
-        return epilogue.after(binder, multiply_along(binder, weight, x, axis, Epilogue(), False))
-    result, (sums, features, *operands) = token_matrices(binder, x, axis, shape, epilogue, leaves)
+        result = epilogue.after(binder, multiply_along(binder, weight, x, axis, Epilogue(), False))
+        if dtype != FLOAT32:
+            result = binder.rearranged(result, range(result.ndim), dtype=dtype)
+        return result
+    result, (sums, features, *operands) = token_matrices(
+        binder, x, axis, shape, epilogue, leaves, dtype
+    )
     if sums.size == weight.rows:
         features, sums, *operands = (v.matrix_transpose() for v in (features, sums, *operands))
         add_vector_product(binder, weight, features, Epilogue(epilogue.operation, operands), sums)

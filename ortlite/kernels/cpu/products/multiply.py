@@ -32,7 +32,7 @@ from ortlite.kernels.cpu.products.tiles import (
     strided_tile,
 )
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, even_piece, scratch_tile
-from ortlite.plan.views import View
+from ortlite.plan.views import FLOAT32, View
 
 SLICE_ROWS = FULL_BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
@@ -203,9 +203,12 @@ def add_product(
     tokens = result.size // result.shape[-2]
     is_large = tokens > CACHED_LANES
     is_far = is_large or (tokens > PANEL and _roughly(tokens) * factor.depth > _CACHED_FEATURES)
-    ahead = (filler.features if is_far else None, written if is_large else None)
+    ahead = (
+        filler.features if is_far else None,
+        written if is_large and result.dtype == FLOAT32 else None,
+    )
     calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, ahead)]
-    calls += epilogue.calls(binder, tiling, SUMS, written)
+    calls += epilogue.calls(binder, tiling, SUMS, written, (FLOAT32, result.dtype))
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 
 
@@ -228,7 +231,7 @@ def add_vector_product(
     arguments |= {"source": source.address, "source_stride": source.lane_stride}
     kernel = _multiply_vector(factor.tile, factor.remedy)
     calls = [Call(kernel, kernel.arranged(arguments))]
-    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
+    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result), (FLOAT32, result.dtype))
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(tiling.width, PANEL))))
 
 
