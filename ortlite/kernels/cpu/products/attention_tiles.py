@@ -82,10 +82,11 @@ def score_keys(code: Code, adjustment: Adjustment) -> None:
             for n, scores in enumerate(product.sums(rows, most).totals()):
                 keep(first + row + n, scores, result + n * product.pitch, None)
     with code.when(whole < product.rows):
-        rest = {"rows": product.rows - whole, "result": product.result + whole * product.pitch}
-        code.call_by_name(
-            multiply_strip(), {**rest, "matrix": product.matrix.row(whole), "adds": 0}
-        )
+        rest = {
+            "matrix": product.matrix.row(whole),
+            "result": product.result + whole * product.pitch,
+        }
+        code.call_by_name(multiply_strip(), {**rest, "rows": product.rows - whole, "adds": 0})
         for vectors, edge in code.vector_counts(product.lanes, most):
             with code.loop(whole, product.rows) as row:
                 place = product.result + row * product.pitch

@@ -35,7 +35,7 @@ _OWN_LANES = 40  # the shortest sequence that fills a panel well enough
 class WeightProduct(Product):
     """The product of one input and a packed weight, which may be on either side."""
 
-    result_type = FLOAT32
+    result_type: np.dtype[Any] = FLOAT32
 
     def __init__(
         self, name: str, weight: PackedWeight, *, on_left: bool, gemm: tuple[bool, bool] | None
