@@ -84,7 +84,7 @@ class Builder:
     argument = Operand(POINTER, "%arguments")
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.attributes = name, ""
         self.addresses: dict[str, int] = {}
         self._blocks: list[Block] = []
         self._declarations: dict[str, str] = {}
@@ -93,7 +93,7 @@ class Builder:
 
     def text(self) -> str:
         """It returns from the end of `block`."""
-        lines = [f'define void @"{self.name}"({self.argument}) {{']
+        lines = [f'define void @"{self.name}"({self.argument}){self.attributes} {{']
         for block in self._blocks:
             lines += (f"{block.label}:", *block.lines)
             if block is self._stack:

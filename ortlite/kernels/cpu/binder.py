@@ -13,7 +13,7 @@ from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.framework.arrays import Array, Shape, address_of
 from ortlite.framework.rounding import divide_up
 from ortlite.kernels.cpu.layout.copying import copy_stage
-from ortlite.kernels.cpu.tiling import LINE, PANEL, Tile, Tiling
+from ortlite.kernels.cpu.tiling import HALF_PANEL, LINE, PANEL, Tile, Tiling
 from ortlite.plan.buffers import Buffer, place_buffers
 from ortlite.plan.pending import Pending, address, array_of, derive, measure, now
 from ortlite.plan.sizes import signature
@@ -134,7 +134,7 @@ class Binder:
     def is_padded(self, tile: Tile, tiling: Tiling) -> bool:
         """Whether a task may write whole vectors to `tile`, past its last lane."""
         if tile.address.slot == SCRATCH:
-            return tile.row_stride == PANEL
+            return tile.row_stride in (PANEL, HALF_PANEL)
         whole_rows = self.buffers[tile.address.slot].padded_lanes == tiling.lane_count
         on_vectors = tiling.width % current_target().lanes == 0 or tiling.width >= tiling.lane_count
         return whole_rows and on_vectors and tile.lane_stride == 1

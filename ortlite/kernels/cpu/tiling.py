@@ -14,6 +14,7 @@ from ortlite.plan.views import View
 ITEM = 4  # bytes in a float32, the type of all scratch
 LINE = CACHE_LINE // ITEM  # floats
 PANEL = 64  # lanes in a row of scratch
+HALF_PANEL = PANEL // 2
 _TASK_ELEMENTS = 16384  # enough to hide the cost of claiming a task
 
 

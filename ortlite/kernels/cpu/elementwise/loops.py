@@ -63,6 +63,7 @@ def elementwise_kernel(code: Code, terms: tuple[Term, ...], form: Form) -> None:
 
     The result may be an operand too.
     """
+    code.align_stack()
     _Loops(code, terms, form).write()
 
 

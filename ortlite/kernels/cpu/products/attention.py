@@ -21,7 +21,6 @@ from ortlite.kernels.cpu.products.few_queries import (
 )
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, product_shape
 from ortlite.kernels.cpu.products.multiply import (
-    SLICE_ROWS,
     SUMS,
     Filler,
     copying_filler,
@@ -37,7 +36,7 @@ from ortlite.kernels.cpu.products.softmax_attention import (
     softmax_attention,
     softmax_kind,
 )
-from ortlite.kernels.cpu.products.tiles import SPARE_ROWS
+from ortlite.kernels.cpu.products.tiles import SLICE_ROWS, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, scratch_tile
 from ortlite.plan.expression import Term
 from ortlite.plan.views import UnbindableError, View

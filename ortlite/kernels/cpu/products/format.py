@@ -21,6 +21,7 @@ from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.layout.copying import copy_arrays
 from ortlite.kernels.cpu.products.non_finite import Zeros, give_up
+from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.sparse.host import densify
 
 FLOATS = (np.dtype(np.float32), *HALF_FLOATS)
@@ -52,8 +53,8 @@ class Packing(ABC):
     name: those of a TileTask, and any of `arrays` and `numbers`.
 
     Attributes:
-        block: The inputs in a slice: at most FULL_BLOCK, or LONG_BLOCK with only a one-token tile.
-            For integers, at most BYTE_BLOCK.
+        block: The inputs in a slice: as many as fit in SLICE_ROWS with a row of zeros, or
+            LONG_BLOCK with only a one-token tile. For integers, at most BYTE_BLOCK.
         chunk: A task starts at a multiple of this many rows.
     """
 
@@ -102,6 +103,11 @@ class Packing(ABC):
     def feature_type(cls) -> np.dtype[Any]:
         """For integers, that of the bytes in its slices."""
         return Dot.current().feature_type
+
+    @classmethod
+    def panel(cls) -> int:
+        """The lanes in a row of the slice, and of the sums. For floats it may be HALF_PANEL."""
+        return PANEL
 
     def tile(self) -> Kernel:
         """For a slice with tokens along its lanes. The first block writes the sums; others add."""

@@ -107,12 +107,11 @@ def multiply_along(
     tiling = product_tiling(sums.shape, weight, binder.threads)
     if tiling.height < weight.rows:  # Each task would transpose them again.
         features = binder.along(features, -1)
-    filler = copying_filler(tiling.tile(features, all_rows=True))
+    factor = packed_factor(binder, weight, tiling.first_row)
+    filler = copying_filler(tiling.tile(features, all_rows=True), factor.panel)
     epilogue = Epilogue(epilogue.operation, operands)
     binder.may_overwrite(operands, sums)
-    add_product(
-        binder, tiling, packed_factor(binder, weight, tiling.first_row), filler, epilogue, sums
-    )
+    add_product(binder, tiling, factor, filler, epilogue, sums)
     return result
 
 

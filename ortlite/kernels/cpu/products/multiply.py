@@ -26,7 +26,7 @@ from ortlite.kernels.cpu.products.non_finite import Witness, is_suspect
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.products.tiles import (
     BLOCK,
-    FULL_BLOCK,
+    SLICE_ROWS,
     SPARE_ROWS,
     lane_step,
     strided_tile,
@@ -34,7 +34,6 @@ from ortlite.kernels.cpu.products.tiles import (
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, even_piece, scratch_tile
 from ortlite.plan.views import FLOAT32, View
 
-SLICE_ROWS = FULL_BLOCK + 1  # The one after a block's last is zero.
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
 _FAULT = Linear(0, slot=FAULT)
 
@@ -71,13 +70,14 @@ class Factor(NamedTuple):
     depth: int
     block: int
     remedy: Kernel | None = None
+    panel: int = PANEL
 
 
 class Filler(NamedTuple):
     """The side that lies along the lanes.
 
     `kernel(first feature, features, slice, lanes, report, *arguments)` fills rows of the slice,
-    which are PANEL apart. A Witness of them reports to that address.
+    which are a factor's panel apart. A Witness of them reports to that address.
     With no kernel, the one argument is the address of such rows for all features.
     """
 
@@ -92,7 +92,8 @@ def packed_factor(
     packing = weight.packing(one_token=one_token)
     arguments = {"first_row": first_row, **packing_arguments(binder, packing)}
     tile = packing.one_token_tile() if one_token else packing.tile()
-    return Factor(tile, arguments, weight.depth, packing.block, packing.remedy(one_token=one_token))
+    remedy = packing.remedy(one_token=one_token)
+    return Factor(tile, arguments, weight.depth, packing.block, remedy, packing.panel())
 
 
 def packing_arguments(binder: Binder, packing: Packing) -> dict[str, Argument]:
@@ -113,10 +114,10 @@ def strided_factor(rows: Tile, depth: int) -> Factor:
     return Factor(strided_tile(), arguments, depth, block)
 
 
-def copying_filler(features: Tile) -> Filler:
+def copying_filler(features: Tile, panel: int = PANEL) -> Filler:
     if features.lane_stride == 1:
-        return Filler(_fill_by_rows(), features, features)
-    return Filler(_fill_by(strided_copy(features, watched=True)), features, features)
+        return Filler(_fill_by_rows(panel), features, features)
+    return Filler(_fill_by(strided_copy(features, watched=True), panel), features, features)
 
 
 def multiply_call(
@@ -132,7 +133,7 @@ def multiply_call(
     for name, tile in zip(("source", "destination"), ahead, strict=True):
         start_and_stride = tile[:2] if tile and tile.lane_stride == 1 else (0, 0)
         arguments[name], arguments[f"{name}_stride"] = start_and_stride
-    kernel = _multiply(factor.tile, filler.kernel, factor.remedy)
+    kernel = _multiply(factor.tile, filler.kernel, factor.remedy, factor.panel)
     return Call(kernel, kernel.arranged(arguments, filler.arguments))
 
 
@@ -147,9 +148,9 @@ def _task_arguments(factor: Factor, sums: Tile, rows: Argument) -> dict[str, Arg
     }
 
 
-def panel_lanes(lanes: int) -> int:
+def panel_lanes(lanes: int, most: int = PANEL) -> int:
     """The width of the panels that `lanes` are cut into."""
-    return even_piece(lanes, PANEL, lane_step(current_target().lanes))
+    return even_piece(lanes, most, lane_step(current_target().lanes))
 
 
 def product_tiling(
@@ -157,9 +158,9 @@ def product_tiling(
 ) -> Tiling:
     """The tasks for a result of shape (*outer, rows, lanes); by default, for many tokens."""
     *outer, rows, lanes = shape
-    width = panel_lanes(lanes)
-    panels = math.prod(outer) * divide_up(lanes, width)
     packing = packing or (weight.packing() if weight else None)
+    width = panel_lanes(lanes, packing.panel() if packing else PANEL)
+    panels = math.prod(outer) * divide_up(lanes, width)
     chunk = packing.chunk if packing else current_target().dense_rows
     is_sparse = packing is not None and packing.kind == "sparse"
     most = max(_TASK_ROWS["sparse" if is_sparse else "dense"] // chunk, 1)
@@ -207,8 +208,9 @@ def add_product(
         filler.features if is_far else None,
         written if is_large and result.dtype == FLOAT32 else None,
     )
-    calls = [multiply_call(factor, filler, SUMS, tiling.rows, tiling.lanes, ahead)]
-    calls += epilogue.calls(binder, tiling, SUMS, written, (FLOAT32, result.dtype))
+    sums = SUMS._replace(row_stride=factor.panel)
+    calls = [multiply_call(factor, filler, sums, tiling.rows, tiling.lanes, ahead)]
+    calls += epilogue.calls(binder, tiling, sums, written, (FLOAT32, result.dtype))
     binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
 
 
@@ -261,7 +263,9 @@ def _multiply_vector(code: Code, tile: Kernel, remedy: Kernel | None) -> None:
 
 
 @generated
-def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | None) -> None:
+def _multiply(
+    code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | None, panel: int
+) -> None:
     """The arguments without a name are the filler's."""
     depth, block, rows = code.integer("depth"), code.integer("block"), code.integer("rows")
     slice_, lanes = code.floats(name="slice"), code.integer("lanes")
@@ -270,23 +274,24 @@ def _multiply(code: Code, tile: Kernel, filler: Kernel | None, remedy: Kernel | 
     filler_arguments = [code.integer() for _ in range(filler.argument_count - 5 if filler else 1)]
     report = code.local(code.lanes // 2).as_floats()
 
-    for lane in range(0, PANEL, code.lanes):
-        (slice_ + block * PANEL + lane).store(code.vector(0.0))
+    for lane in range(0, panel, code.lanes):
+        (slice_ + block * panel + lane).store(code.vector(0.0))
     share = ((rows * block + depth - 1) // depth).where(destination.address() > 0, 0)
     with code.loop(0, depth, block) as first:
         number, count = first // block, (depth - first).at_most(block)
         if filler is None:
-            slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * PANEL
+            slice_ = code.pointer_at(filler_arguments[0]).as_floats() + first * panel
         else:
             code.call(filler, first, count, slice_, lanes, report, *filler_arguments)
-        next_count = (depth - first - block).at_most(block).where(source.address() > 0, 0)
+        is_last = first + block >= depth  # The next panel's first slice then follows.
+        next_count = block.where(is_last, depth - first - block).at_most(block)
         task: dict[str, Int | Pointer[Float]] = {
             "block_number": number,
             "features": count,
             "slice": slice_,
-            "next_slice": source + (first + block) * source_stride,
+            "next_slice": source + lanes.where(is_last, (first + block) * source_stride),
             "next_slice_stride": source_stride,
-            "next_slice_rows": next_count,
+            "next_slice_rows": next_count.where(source.address() > 0, 0),
             "results": destination + number * share * result_stride,
             "results_stride": result_stride,
             "results_rows": share,
@@ -308,13 +313,13 @@ class _Fill:
 
 
 @generated
-def _fill_by_rows(code: Code) -> None:
+def _fill_by_rows(code: Code, panel: int) -> None:
     fill, witness = _Fill(code), Witness(code)
-    for vectors, last_mask in code.vector_counts(fill.lanes, PANEL // code.lanes):
+    for vectors, last_mask in code.vector_counts(fill.lanes, panel // code.lanes):
         *whole, last = range(0, vectors * code.lanes, code.lanes)
         masks = {**dict.fromkeys(whole), last: last_mask}
         with code.loop(0, fill.count) as row:
-            source, result = fill.source + row * fill.row_stride, fill.slice + row * PANEL
+            source, result = fill.source + row * fill.row_stride, fill.slice + row * panel
             loaded = {lane: (source + lane).load(code.lanes, mask) for lane, mask in masks.items()}
             for lane, vector in loaded.items():
                 (result + lane).store(vector)
@@ -323,11 +328,11 @@ def _fill_by_rows(code: Code) -> None:
 
 
 @generated
-def _fill_by(code: Code, copy: Kernel) -> None:
+def _fill_by(code: Code, copy: Kernel, panel: int) -> None:
     fill = _Fill(code)
     # Whatever was here before might be subnormal, which is slow to multiply.
     last = (fill.lanes - 1) & -code.lanes
     with code.loop(0, fill.count) as row:
-        (fill.slice + row * PANEL + last).store(code.vector(0.0))
+        (fill.slice + row * panel + last).store(code.vector(0.0))
     source = (fill.source, fill.row_stride, fill.lane_stride)
-    code.call(copy, *source, fill.slice, PANEL, 1, fill.count, fill.lanes, fill.report)
+    code.call(copy, *source, fill.slice, panel, 1, fill.count, fill.lanes, fill.report)

@@ -136,6 +136,7 @@ class _Task:
 @generated
 def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> None:
     """It takes the arguments of an `Adjuster` too."""
+    code.align_stack()
     task, key_count = _Task(code), code.integer("key_count")
     for lane in task.vectors():
         (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN

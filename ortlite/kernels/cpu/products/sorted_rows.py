@@ -36,10 +36,10 @@ from ortlite.kernels.cpu.products.entries import (
 )
 from ortlite.kernels.cpu.products.format import Packing
 from ortlite.kernels.cpu.products.tiles import TileTask
-from ortlite.kernels.cpu.tiling import PANEL, even_piece
+from ortlite.kernels.cpu.tiling import HALF_PANEL, even_piece
 from ortlite.sparse.host import as_csr
 
-ROW_SCALE = PANEL // 2  # Rows are numbered in such steps: one instruction then gives their sums.
+ROW_SCALE = HALF_PANEL  # Rows are numbered in such steps: one instruction then gives their sums.
 
 # A chunk's rows are sorted together, and it is the least that a task takes.
 _SMALL_CHUNK, _LARGE_CHUNK = 128, 768
@@ -112,7 +112,7 @@ class SortedRows(Packing):
         return unpacked(self, _walk, self.arrays["heads"].shape[1] - 1)
 
     def multiply_pruned(self, *, one_token: bool) -> Kernel:
-        return _multiply_pruned(self.group(), one_token)
+        return _multiply_pruned(self.group(), 1 if one_token else self.panel())
 
 
 class Group(NamedTuple):
@@ -168,10 +168,9 @@ def _row_entries(code: Code, start: Int, stop: Int, member: Int, size: int) -> I
 
 
 @generated
-def _multiply_pruned(code: Code, size: int, one_token: bool) -> None:
+def _multiply_pruned(code: Code, size: int, pitch: int) -> None:
     """Makes NaN of a sum whose entries meet fewer such values than there are."""
-    task = TileTask(code)
-    pitch, lanes = (1, 1) if one_token else (PANEL, code.lanes)
+    task, lanes = TileTask(code), min(pitch, code.lanes)
     groups = Groups(code, task, size, pitch)
 
     def count(start: Pointer[Float]) -> Float:

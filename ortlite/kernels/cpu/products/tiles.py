@@ -17,7 +17,7 @@ from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import LINE, PANEL
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
-FULL_BLOCK = 128  # as many as fill that cache
+SLICE_ROWS = 128  # of scratch for any slice and its row of zeros: all of that cache
 LONG_BLOCK = 4096  # the same for a single token
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4
@@ -41,8 +41,8 @@ class Lookahead:
     Asking for a row now and then hides their cache and TLB misses behind the arithmetic.
     """
 
-    def __init__(self, code: Code) -> None:
-        self._code = code
+    def __init__(self, code: Code, panel: int = PANEL) -> None:
+        self._code, self._panel = code, panel
         self._streams = [
             (code.floats(name=name), code.integer(f"{name}_stride"), code.integer(f"{name}_rows"))
             for name in ("next_slice", "results")
@@ -50,12 +50,12 @@ class Lookahead:
         self._row = code.variable(code.constant(0))
         self._count = self._streams[0][2].at_least(self._streams[1][2])
 
-    def fetch_row(self) -> None:
-        row = self._row.get()
-        with self._code.when(row < self._count):
+    def fetch_rows(self, most: int) -> None:
+        code, first = self._code, self._row.get()
+        with code.loop(first, (first + most).at_most(self._count)) as row:
             for start, stride, count in self._streams:
-                with self._code.when(row < count):
-                    for lane in range(0, PANEL, LINE):
+                with code.when(row < count):
+                    for lane in range(0, self._panel, LINE):
                         (start + row * stride + lane).prefetch(level=2)
             self._row.set(row + 1)
 
@@ -129,8 +129,7 @@ def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
     left = task.rows % together
     unpaired = task.rows - left.where(left <= code.target.dense_vectors, 0)
     with code.loop(0, unpaired, together) as first:
-        with code.loop(0, together // 2):
-            lookahead.fetch_row()
+        lookahead.fetch_rows(together // 2)
         _multiply_rows(code, task, rows_from(first), first, together, unrolls=True)
     with code.when(unpaired < task.rows):
         start, row_stride, depth_stride, _ = rows_from(unpaired)

@@ -20,7 +20,7 @@ from ortlite.kernels.cpu.products.packing import PackedWeight, pack
 from ortlite.kernels.cpu.products.tiles import widths
 from ortlite.kernels.cpu.spatial.planes import Planes, Split
 from ortlite.kernels.cpu.spatial.taps import Taps, split_call, tap_arguments
-from ortlite.kernels.cpu.tiling import LINE, PANEL, Tiling
+from ortlite.kernels.cpu.tiling import LINE, Tiling
 from ortlite.plan.sizes import larger
 from ortlite.plan.views import View
 
@@ -67,7 +67,8 @@ def multiply_patches(
         first_row = Linear(0, (0, weight.rows // groups, *tiling.first_row.strides[2:]))
         factor = packed_factor(binder, weight, first_row)
     channels = tiling.tile(grouped(x), all_rows=True, all_lanes=True)
-    filler = Filler(_gather_patches(), tap_arguments(binder, planes, channels, tiling.first_lane))
+    taps = tap_arguments(binder, planes, channels, tiling.first_lane)
+    filler = Filler(_gather_patches(factor.panel), taps)
     epilogue = Epilogue(epilogue.operation, [grouped(view) for view in epilogue.operands])
     binder.may_overwrite(epilogue.operands, result)
     add_product(binder, tiling, factor, filler, epilogue, result)
@@ -82,7 +83,7 @@ def split_planes(binder: Binder, split: Split, x: View) -> View:
 
 
 @generated
-def _gather_patches(code: Code) -> None:
+def _gather_patches(code: Code, panel: int) -> None:
     """Goes tap by tap, since the rows of one tap share their masks."""
     first, count, slice_, lanes = code.integer(), code.integer(), code.floats(), code.integer()
     report, taps, witness = code.floats(), Taps(code), Witness(code)
@@ -92,9 +93,9 @@ def _gather_patches(code: Code) -> None:
     # The processor follows too few streams to fetch every channel's later panels itself.
     foremost = taps.source + taps.offset(taps.count - 1)
     with code.loop(first_channel, (first + count) // taps.count) as channel:
-        for lane in range(2 * PANEL, 3 * PANEL, LINE):
+        for lane in range(2 * panel, 3 * panel, LINE):
             (foremost + channel * taps.channel_stride + lane).prefetch(level=2)
-    for vectors in widths(code, lanes, PANEL // code.lanes):
+    for vectors in widths(code, lanes, panel // code.lanes):
         with code.loop(0, count.at_most(taps.count)) as first_row:
             wraps = first_tap + first_row >= taps.count
             tap = first_tap + first_row - taps.count.where(wraps, 0)
@@ -104,7 +105,7 @@ def _gather_patches(code: Code) -> None:
             with code.loop(first_row, count, taps.count) as row:
                 loaded = taps.load(source.get(), masks)
                 for n, vector in enumerate(loaded):
-                    (slice_ + row * PANEL + code.lanes * n).store(vector)
+                    (slice_ + row * panel + code.lanes * n).store(vector)
                 witness.see(loaded)
                 source.set(source.get() + taps.channel_stride)
     witness.report(report)

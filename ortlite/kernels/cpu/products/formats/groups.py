@@ -17,22 +17,23 @@ from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.target import CACHE_LINE, current_target
 from ortlite.codegen.values import Float, Int
+from ortlite.framework.rounding import divide_up
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.products.entries import bits_of
 from ortlite.kernels.cpu.products.format import FLOATS, Traits, streaming_cost
 from ortlite.kernels.cpu.products.sorted_rows import Group, Groups, SortedRows
 from ortlite.kernels.cpu.products.tiles import (
     BLOCK,
-    FULL_BLOCK,
     Lookahead,
     Registers,
     TileTask,
     lane_totals,
     widths,
 )
-from ortlite.kernels.cpu.tiling import PANEL, even_piece
+from ortlite.kernels.cpu.tiling import HALF_PANEL, PANEL, even_piece
 
 GROUP = 4
+_NARROW_BLOCK = 255  # With the row of zeros, it is what a one-byte column reaches.
 _SQUARE = GROUP * GROUP
 BREAK_EVEN_DENSITY = 0.55  # With many tokens, this format is the quicker up to that.
 _FIXED_COST = 0.05
@@ -58,15 +59,24 @@ class RowGroups(SortedRows):
         return GROUP
 
     @classmethod
+    def panel(cls) -> int:
+        return HALF_PANEL if _has_few_registers() else PANEL
+
+    @classmethod
+    def longest_block(cls) -> int:
+        return _NARROW_BLOCK if _has_few_registers() else BLOCK
+
+    @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:
-        longest = FULL_BLOCK if _takes_single_rows() else BLOCK
-        return even_piece(traits.depth, longest), traits.chunk or cls.chunk_for(traits.rows)
+        return even_piece(traits.depth, cls.longest_block()), traits.chunk or cls.chunk_for(
+            traits.rows
+        )
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         super().pack(matrix, transposed)
         words = self.arrays["columns"].view(np.uint32)
         self._same_columns = bool(np.all(words == (words & 0xFF) * 0x01010101))
-        self._squares = _takes_single_rows() and not self._same_columns
+        self._squares = _has_few_registers() and not self._same_columns
         if self._squares:
             self.numbers["side"] = GROUP
             turn = _turn_squares(bits_of(self.traits.dtype))
@@ -88,8 +98,8 @@ class RowGroups(SortedRows):
 FORMAT = RowGroups
 
 
-def _takes_single_rows() -> bool:
-    """Whether the sums of two whole rows overflow the registers, and its weights' loads matter."""
+def _has_few_registers() -> bool:
+    """Too few for a group's sums. Squares then save loads, and half a panel saves stores."""
     return current_target().registers <= 16
 
 
@@ -114,9 +124,9 @@ def _end_of_squares(start: Int, stop: Int) -> Int:
 @generated
 def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: bool) -> None:
     """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
-    task, lookahead, values = TileTask(code), Lookahead(code), code.floats(dtype, "values")
-    groups = Groups(code, task, GROUP, PANEL)
-    for vectors in widths(code, task.lanes, PANEL // code.lanes):
+    task, panel, values = TileTask(code), RowGroups.panel(), code.floats(dtype, "values")
+    groups, lookahead = Groups(code, task, GROUP, panel), Lookahead(code, panel)
+    for vectors in widths(code, task.lanes, panel // code.lanes):
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
             together //= 2
@@ -126,7 +136,7 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
         along = across if together == GROUP or not squares else _Upcoming(code, task, groups, GROUP)
         for group in groups.each():
             _fetch_ahead(groups, group, values)
-            lookahead.fetch_row()
+            lookahead.fetch_rows(divide_up(RowGroups.longest_block(), BLOCK))
             rest = _end_of_squares(group.start, group.stop) if squares else group.start
             with code.loop(0, GROUP, together) as first:
                 registers = Registers(code, together, vectors)
@@ -176,14 +186,14 @@ class _Upcoming:
     """The rows of the slice that the next entries take. Loads then never wait for an address."""
 
     def __init__(self, code: Code, task: TileTask, groups: Groups, count: int) -> None:
-        self._slice, self._groups = task.slice, groups
+        self._slice, self._groups, self._pitch = task.slice, groups, RowGroups.panel()
         self._rows = [code.variable(task.slice) for _ in range(count)]
         self.aim(groups.first_entry)
 
     def aim(self, entry: Int) -> None:
         columns = _columns(self._groups, entry)
         for n, row in enumerate(self._rows):
-            row.set((self._slice + _column(columns, n) * PANEL).in_register())
+            row.set((self._slice + _column(columns, n) * self._pitch).in_register())
 
     def take(self, registers: Registers, count: int, following: Int) -> Iterator[list[Float]]:
         """The features for `count` entries. After each one's arithmetic, aim at its successor.
@@ -194,7 +204,7 @@ class _Upcoming:
         for n, row in enumerate(self._rows):
             yield from [registers.load(row.get())] * (count // len(self._rows))
             columns = columns.in_register(here=True)
-            row.set((self._slice + _column(columns, n) * PANEL).in_register(here=True))
+            row.set((self._slice + _column(columns, n) * self._pitch).in_register(here=True))
 
 
 def _columns(groups: Groups, entry: Int) -> Int:
