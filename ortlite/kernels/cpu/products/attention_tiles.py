@@ -17,6 +17,7 @@ from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
 from ortlite.kernels.cpu.products.tiles import FEWEST_SUMS, DenseRows, Registers, multiplied
 
 _ROWS = 4  # of a tile. Heads are multiples of it, and more rows would wait for their stores.
+_UNROLLED = 8
 _LONG_ADJUSTMENT = 16  # terms; to write them for each sum of a tile would slow the compiling
 
 
@@ -37,7 +38,9 @@ class _Product:
 
     def sums(self, rows: Sequence[Pointer[Float]], vectors: int) -> Registers:
         strip = self._strip, self.pitch, self._depth
-        return multiplied(self._code, rows, self.matrix, *strip, vectors, vectors > 1)
+        return multiplied(
+            self._code, rows, self.matrix, *strip, vectors, _UNROLLED if vectors > 1 else 1
+        )
 
 
 @generated

@@ -26,8 +26,8 @@ from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
-_TOGETHER = 6  # exponentials, so that no step of one waits for the step before
-_MOST_KEYS = 192  # in a block; more would not stay cached from strip to strip
+_TOGETHER = 4  # exponentials, so that no step of one waits for the step before
+_MOST_KEYS = 256  # in a block; more gain nothing
 LOWEST = float(np.finfo(np.float32).min)
 
 # An element that does not overflow when multiplied by this is under 2**29. Any score of such
@@ -272,7 +272,7 @@ def _exponentiate(task: _Task, strip: Int, count: Int) -> None:
             joined = exp_of_negative(Float.joined([task.load(row) - peak for row in rows]))
             weights = [
                 joined.shuffle(joined, range(at, at + code.lanes))
-                for at in range(0, _TOGETHER * code.lanes, code.lanes)
+                for at in range(0, joined.lanes, code.lanes)
             ]
             for row, weight in zip(rows, weights, strict=True):
                 row.store(weight)

@@ -130,16 +130,16 @@ def multiply_dense(code: Code, task: TileTask, rows_from: RowsFrom) -> None:
     unpaired = task.rows - left.where(left <= code.target.dense_vectors, 0)
     with code.loop(0, unpaired, together) as first:
         lookahead.fetch_rows(together // 2)
-        _multiply_rows(code, task, rows_from(first), first, together, unrolls=True)
+        _multiply_rows(code, task, rows_from(first), first, together, _UNROLLED)
     with code.when(unpaired < task.rows):
         start, row_stride, depth_stride, _ = rows_from(unpaired)
         with code.loop(unpaired, task.rows, 2) as first:
             pair = DenseRows(start + (first - unpaired) * row_stride, row_stride, depth_stride)
-            _multiply_rows(code, task, pair, first, 2, unrolls=False)
+            _multiply_rows(code, task, pair, first, 2, 1)
 
 
 def _multiply_rows(
-    code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, *, unrolls: bool
+    code: Code, task: TileTask, weights: DenseRows, first: Int, count: int, unrolled: int
 ) -> None:
     widest = max(code.target.dense_vectors, FEWEST_SUMS // count)
     last = task.rows - first - 1
@@ -148,7 +148,7 @@ def _multiply_rows(
     with code.loop(0, task.lanes, widest * code.lanes) as lane:
         for vectors in widths(code, task.lanes - lane, widest):
             slice_ = task.slice + lane, PANEL, task.features
-            registers = multiplied(code, rows, weights, *slice_, vectors, unrolls)
+            registers = multiplied(code, rows, weights, *slice_, vectors, unrolled)
             sums = task.sums + first * PANEL + lane
             registers.store([sums + n * PANEL for n in range(count)], task.block_number)
 
@@ -161,14 +161,12 @@ def multiplied(
     pitch: int,
     depth: Int,
     vectors: int,
-    unrolls: bool,
+    unrolled: int,
 ) -> Registers:
     """The products of some `rows` of the weights with a slice whose rows are `pitch` apart."""
     registers = Registers(code, len(rows), vectors)
     is_long = weights.depth_stride is not None and len(rows) * vectors >= _LONG_STEP
-    for feature, offset in _steps(
-        code, depth, weights, _UNROLLED if unrolls and not is_long else 1
-    ):
+    for feature, offset in _steps(code, depth, weights, 1 if is_long else unrolled):
         features = registers.load(slice_ + feature * pitch)
         for n, row in enumerate(rows):
             registers.add(n, row[offset], features)
