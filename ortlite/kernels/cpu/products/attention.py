@@ -14,6 +14,7 @@ from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.layout.copying import copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
+from ortlite.kernels.cpu.products.attention_task import own_rows
 from ortlite.kernels.cpu.products.few_queries import (
     are_few_queries,
     attend_few_queries,
@@ -32,7 +33,6 @@ from ortlite.kernels.cpu.products.multiply import (
 from ortlite.kernels.cpu.products.scores import Adjustment
 from ortlite.kernels.cpu.products.softmax_attention import (
     SoftmaxKind,
-    own_rows,
     softmax_attention,
     softmax_kind,
 )

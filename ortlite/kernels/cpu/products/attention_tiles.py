@@ -38,9 +38,8 @@ class _Product:
 
     def sums(self, rows: Sequence[Pointer[Float]], vectors: int) -> Registers:
         strip = self._strip, self.pitch, self._depth
-        return multiplied(
-            self._code, rows, self.matrix, *strip, vectors, _UNROLLED if vectors > 1 else 1
-        )
+        unrolled = _UNROLLED if vectors > 1 else 1  # A last, narrow strip is not worth the code.
+        return multiplied(self._code, rows, self.matrix, *strip, vectors, unrolled)
 
 
 @generated

@@ -7,7 +7,6 @@ so far, and its sums are scaled down when that rises. They are divided last.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -15,19 +14,15 @@ import numpy as np
 from ortlite.codegen.builder import Code
 from ortlite.codegen.functions import EXP_IS_ZERO, exp_of_negative
 from ortlite.codegen.jit import generated
-from ortlite.codegen.memory import Pointer
-from ortlite.codegen.target import Target, current_target
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.framework.rounding import divide_up
-from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys, strip_lanes
+from ortlite.kernels.cpu.products.attention_task import AttentionTask, keys_in_block
+from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys
 from ortlite.kernels.cpu.products.non_finite import Witness
 from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
-from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
 _TOGETHER = 4  # exponentials, so that no step of one waits for the step before
-_MOST_KEYS = 256  # in a block; more gain nothing
 LOWEST = float(np.finfo(np.float32).min)
 
 # An element that does not overflow when multiplied by this is under 2**29. Any score of such
@@ -54,90 +49,11 @@ def softmax_kind(terms: tuple[Term, ...]) -> SoftmaxKind | None:
     return "plain" if terms == _SOFTMAX else "guarded" if terms == _SOFTMAX + _GUARD else None
 
 
-class _Matrix:
-    """The arguments for keys or values, which have a row for each key."""
-
-    def __init__(self, code: Code, name: str) -> None:
-        self.start, self.width = code.floats(name=name), code.integer(f"{name}_width")
-        self.key_stride = code.integer(f"{name}_key_stride")
-        self.stride, self._code = code.integer(f"{name}_stride"), code
-
-    def show(self, witness: Witness, first: Int, count: Int, times: float = 1.0) -> None:
-        """Some keys' elements. If none are adjacent, it sees NaN: to read them would not pay."""
-        code, along_keys = self._code, self.key_stride.equals(1)
-        is_adjacent = along_keys | self.stride.equals(1)
-        witness.see([code.vector(0.0).where(is_adjacent, math.nan)])
-        start = self.start + first * self.key_stride
-        step = self.stride.where(along_keys, self.key_stride)
-        with code.when(is_adjacent), code.loop(0, self.width.where(along_keys, count)) as line:
-            witness.see_all(start + line * step, count.where(along_keys, self.width), times)
-
-
-class _Strips:
-    """Scratch for a panel of so many `rows`, strip after strip."""
-
-    def __init__(self, code: Code, start: Pointer[Float], rows: Int) -> None:
-        self._code, self._pitch = code, strip_lanes(code.target)
-        self._start, self._rows = start, rows
-        self.end = start + (rows + SPARE_ROWS) * PANEL
-
-    def at(self, lane: Int) -> Pointer[Float]:
-        within = lane & (self._pitch - 1)
-        return self._start + (lane - within) * (self._rows + SPARE_ROWS) + within
-
-    def column(self, lane: Int) -> Iterator[tuple[Int, Pointer[Float]]]:
-        start = self.at(lane)
-        with self._code.loop(0, self._rows) as row:
-            yield row, start + row * self._pitch
-
-
-def own_rows(depth: int, width: int) -> int:
-    """Of scratch: see _Task."""
-    return 3 + _rows_of_scores(current_target()) + depth + width + 2 * SPARE_ROWS
-
-
-def _rows_of_scores(target: Target) -> int:
-    return divide_up((_keys_in_block(target) + SPARE_ROWS) * strip_lanes(target), PANEL)
-
-
-def _keys_in_block(target: Target) -> int:
-    return min(_MOST_KEYS, BLOCK * PANEL // strip_lanes(target))
-
-
-class _Task:
-    """One panel of queries, in scratch memory. The result takes their place."""
-
-    def __init__(self, code: Code) -> None:
-        self.code, self.lanes, self.pitch = code, code.integer("lanes"), strip_lanes(code.target)
-        self.keys, self.values = _Matrix(code, "keys"), _Matrix(code, "values")
-        self.panel, own = code.floats(name="panel"), code.floats(name="own")
-        self.peaks, self.earlier_peaks, self.totals = (own + row * PANEL for row in range(3))
-        self.scores = own + 3 * PANEL  # of one strip
-        after_scores = self.scores + _rows_of_scores(code.target) * PANEL
-        self.queries = _Strips(code, after_scores, self.keys.width)
-        self.sums = _Strips(code, self.queries.end, self.values.width)
-
-    def vectors(self, lanes: Int | int | None = None) -> Iterator[Int]:
-        with self.code.loop(0, self.lanes if lanes is None else lanes, self.code.lanes) as lane:
-            yield lane
-
-    def of_strip(self, strip: Int) -> Iterator[tuple[Int, Pointer[Float]]]:
-        """The first lane of each of its vectors, and their scores."""
-        for at in self.vectors((self.lanes - strip).at_most(self.pitch)):
-            yield strip + at, self.scores + at
-
-    def load(self, start: Pointer[Float]) -> Float:
-        return start.load(self.code.lanes)
-
-    def any_query(self, condition: Mask, lane: Int) -> Mask:
-        return (condition & self.code.first_lanes(self.lanes - lane)).bits() > 0
-
-
 @generated
 def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> None:
     """It takes the arguments of an `Adjuster` too."""
     code.align_stack()
-    task, key_count = _Task(code), code.integer("key_count")
+    task, key_count = AttentionTask(code), code.integer("key_count")
     for lane in task.vectors():
         (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN
         (task.totals + lane).store(code.vector(0.0))
@@ -149,7 +65,7 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
     with code.repeat() as leave:
         first = done.get()
         leave(first >= key_count)
-        count = scored = (key_count - first).at_most(_keys_in_block(code.target))
+        count = scored = (key_count - first).at_most(keys_in_block(code.target))
         if adjustment.along_lanes and adjustment.is_monotonic:
             count, scored = _next_keys(task, adjustment, first, count)
         with code.when(scored > 0), code.loop(0, task.lanes, task.pitch) as strip:
@@ -164,7 +80,9 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
             _replace_undefined(task, lane, ~(total > 0.0), key_count)
 
 
-def _attend(task: _Task, adjustment: Adjustment, strip: Int, first: Int, count: Int) -> None:
+def _attend(
+    task: AttentionTask, adjustment: Adjustment, strip: Int, first: Int, count: Int
+) -> None:
     code, keys, values = task.code, task.keys, task.values
     lanes = (task.lanes - strip).at_most(task.pitch)
     for lane, _ in task.of_strip(strip):
@@ -204,7 +122,9 @@ def _attend(task: _Task, adjustment: Adjustment, strip: Int, first: Int, count: 
         )
 
 
-def _next_keys(task: _Task, adjustment: Adjustment, first: Int, most: Int) -> tuple[Int, Int]:
+def _next_keys(
+    task: AttentionTask, adjustment: Adjustment, first: Int, most: Int
+) -> tuple[Int, Int]:
     """How many keys to take, and how many of those need scores: all, or none.
 
     Last keys that a mask buries are left for a block of their own. That needs no scores once every
@@ -240,7 +160,7 @@ def _next_keys(task: _Task, adjustment: Adjustment, first: Int, most: Int) -> tu
     return count, scored.get()
 
 
-def _keys_that_count(task: _Task, strip: Int, first: Int, count: Int) -> Int:
+def _keys_that_count(task: AttentionTask, strip: Int, first: Int, count: Int) -> Int:
     """`count`, less the last keys if their weights are all 0, as under a milder mask.
 
     They do count if a value of theirs is inf or NaN, since 0 times that is NaN.
@@ -259,7 +179,7 @@ def _keys_that_count(task: _Task, strip: Int, first: Int, count: Int) -> Int:
     return kept.get()
 
 
-def _exponentiate(task: _Task, strip: Int, count: Int) -> None:
+def _exponentiate(task: AttentionTask, strip: Int, count: Int) -> None:
     """Turn scores into weights, and bring the earlier sums to their scale."""
     code = task.code
     for lane, scores in task.of_strip(strip):
@@ -287,7 +207,7 @@ def _exponentiate(task: _Task, strip: Int, count: Int) -> None:
                 sums.store(task.load(sums) * factor)
 
 
-def _replace_undefined(task: _Task, lane: Int, undefined: Mask, key_count: Int) -> None:
+def _replace_undefined(task: AttentionTask, lane: Int, undefined: Mask, key_count: Int) -> None:
     """A Softmax is NaN for all keys of a query or for none, so each weight is then the literal."""
     code, values = task.code, task.values
     weight = code.floats(name="guard")[0]

@@ -51,8 +51,9 @@ class RowGroups(SortedRows):
     def cost(cls, traits: Traits, *, one_token: bool) -> float:
         if not one_token:
             return _FIXED_COST + (1 - _FIXED_COST) * traits.density / BREAK_EVEN_DENSITY
-        nbytes = traits.density * (traits.dtype.itemsize + 1) + 2.5 / BLOCK
-        return streaming_cost(nbytes, traits.density * 0.67 + 2.5 / BLOCK, traits.cached)
+        heads = 2.5 / cls.longest_block()
+        nbytes = traits.density * (traits.dtype.itemsize + 1) + heads
+        return streaming_cost(nbytes, traits.density * 0.67 + heads, traits.cached)
 
     @classmethod
     def group(cls) -> int:
@@ -68,9 +69,8 @@ class RowGroups(SortedRows):
 
     @classmethod
     def cut(cls, traits: Traits) -> tuple[int, int]:
-        return even_piece(traits.depth, cls.longest_block()), traits.chunk or cls.chunk_for(
-            traits.rows
-        )
+        block = even_piece(traits.depth, cls.longest_block())
+        return block, traits.chunk or cls.chunk_for(traits.rows)
 
     def pack(self, matrix: Constant, transposed: bool) -> None:
         super().pack(matrix, transposed)
@@ -99,7 +99,7 @@ FORMAT = RowGroups
 
 
 def _has_few_registers() -> bool:
-    """Too few for a group's sums. Squares then save loads, and half a panel saves stores."""
+    """As with AVX2. Half a panel then lets rows share loads, and adds to each sum half as often."""
     return current_target().registers <= 16
 
 
@@ -126,6 +126,7 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
     """If a group's rows have the `same_columns`, as after block pruning, they share their loads."""
     task, panel, values = TileTask(code), RowGroups.panel(), code.floats(dtype, "values")
     groups, lookahead = Groups(code, task, GROUP, panel), Lookahead(code, panel)
+    rows_ahead = divide_up(RowGroups.longest_block(), BLOCK)  # so that BLOCK groups fetch a slice
     for vectors in widths(code, task.lanes, panel // code.lanes):
         together = GROUP  # as many rows as have room for their sums in registers
         while together > 1 and together * vectors > code.target.registers - 4:
@@ -136,7 +137,7 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
         along = across if together == GROUP or not squares else _Upcoming(code, task, groups, GROUP)
         for group in groups.each():
             _fetch_ahead(groups, group, values)
-            lookahead.fetch_rows(divide_up(RowGroups.longest_block(), BLOCK))
+            lookahead.fetch_rows(rows_ahead)
             rest = _end_of_squares(group.start, group.stop) if squares else group.start
             with code.loop(0, GROUP, together) as first:
                 registers = Registers(code, together, vectors)
