@@ -10,6 +10,7 @@ import numpy as np
 
 from ortlite.framework.arrays import Array
 from ortlite.kernels.numpy.common import filled, result_shape, scalar, widened
+from ortlite.kernels.numpy.ranking import stable_order
 from ortlite.kernels.registry import kernel
 
 _TAPS = 16  # pixels that an output of RoiAlign usually reads
@@ -44,7 +45,7 @@ def non_max_suppression(
     selected = [np.empty((0, 3), np.int64)]
     for sample, label in np.argwhere(passing.any(-1)).tolist():
         (candidates,) = passing[sample, label].nonzero()
-        candidates = candidates[(-scores[sample, label, candidates]).argsort(kind="stable")]
+        candidates = candidates[stable_order(-scores[sample, label, candidates])]
         survivors = _survivors(table[sample], candidates, most, overlap)
         selected.append(rows := np.empty((len(survivors), 3), np.int64))
         rows[:, :2], rows[:, 2] = (sample, label), survivors

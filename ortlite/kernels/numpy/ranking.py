@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from ortlite.framework.arrays import Array
-from ortlite.kernels.numpy.common import WORTH_COMPILING, normalize_axis, scalar, widen
+from ortlite.kernels.numpy.common import MANY, WORTH_COMPILING, normalize_axis, scalar, widen
 from ortlite.kernels.registry import kernel
 
 _LONGEST_LIST = 128  # beyond it, inserting into a sorted list can be slower than sorting all
@@ -51,9 +51,20 @@ def _sorted_positions(keys: Array, count: int, largest: bool) -> Array:
         threshold = np.partition(keys, count - 1)[..., count - 1 : count]
         if not np.isnan(threshold).any():
             winners = _winners(keys, threshold, count)
-            order = np.take_along_axis(keys, winners, -1).argsort(kind="stable")
+            order = stable_order(np.take_along_axis(keys, winners, -1))
             return np.asarray(np.take_along_axis(winners, order, -1))
-    return np.argsort(keys, kind="stable")[..., :count]
+    return stable_order(keys)[..., :count]
+
+
+def stable_order(keys: Array) -> Array:
+    """A stable argsort along the last axis. Numbered keys never tie, so a vector sort will do."""
+    if keys.dtype != np.float32 or keys.size < MANY or not 16 <= keys.shape[-1] < 2**32:
+        return np.argsort(keys, kind="stable")
+    size = np.abs(keys).view(np.int32)
+    ranks = np.where(np.isnan(keys), np.iinfo(np.int32).max, np.where(keys < 0, -size, size))
+    numbered = ranks.astype(np.int64) << 32 | np.arange(keys.shape[-1])
+    numbered.sort()
+    return np.asarray(numbered & 0xFFFFFFFF)
 
 
 def _winners(keys: Array, threshold: Array, count: int) -> Array:

@@ -10,6 +10,7 @@ import ortlite
 from ortlite.codegen import jit
 from ortlite.kernels.cpu.layout.ranking import best_positions
 from ortlite.kernels.cpu.layout.scattering import reduce_rows
+from ortlite.kernels.numpy.ranking import stable_order
 from tests.support.guards import guarded
 from tests.support.models import assert_same
 from tests.support.operator_cases import case, check_against_ort, f32, floats, ints
@@ -243,3 +244,11 @@ def test_the_search_across_planes(op_type, search, dtype):
         np.testing.assert_array_equal(first, search(x, 1), strict=True)
         np.testing.assert_array_equal(last, 299 - search(x[:, ::-1], 1, keepdims=True), strict=True)
         x = np.where(x == 7, np.nan, x).astype(dtype) if x.dtype.kind == "f" else x
+
+
+@pytest.mark.parametrize("shape", [(5000,), (3, 2000), (300, 17)])
+def test_the_order_of_many_keys_keeps_ties_and_puts_nan_last(shape):
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-45, -1e-45, 3e38, -3e38]
+    keys = rng.choice(np.float32([*special, *rng.standard_normal(20)]), shape[::-1]).T
+    np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"), strict=True)

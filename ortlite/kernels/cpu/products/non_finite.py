@@ -44,11 +44,14 @@ class Witness:
         with code.loop(whole, count, code.lanes) as offset:
             self.see([(start + offset).load(code.lanes, code.first_lanes(count - offset)) * times])
 
+    def total(self) -> Float:
+        return self._total.get()
+
     def report(self, place: Pointer[Float]) -> None:
-        place.store(self._total.get())
+        place.store(self.total())
 
     def suspects(self) -> Mask:
-        return is_suspect(self._total.get())
+        return is_suspect(self.total())
 
 
 def is_suspect(report: Float) -> Mask:

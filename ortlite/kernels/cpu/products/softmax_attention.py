@@ -186,7 +186,7 @@ def _exponentiate(task: AttentionTask, strip: Int, count: Int) -> None:
         peak = task.load(task.peaks + lane)
         for spare in range(_TOGETHER - 1):
             (scores + (count + spare) * task.pitch).store(code.vector(-math.inf))
-        total, witness = task.totals + lane, Witness(code)
+        total, added = task.totals + lane, Witness(code)
         with code.loop(0, count, _TOGETHER) as first:
             rows = [scores + (first + n) * task.pitch for n in range(_TOGETHER)]
             joined = exp_of_negative(Float.joined([task.load(row) - peak for row in rows]))
@@ -196,12 +196,11 @@ def _exponentiate(task: AttentionTask, strip: Int, count: Int) -> None:
             ]
             for row, weight in zip(rows, weights, strict=True):
                 row.store(weight)
-            witness.see(weights)
+            added.see(weights)
         drop, earlier = task.load(task.earlier_peaks + lane) - peak, task.load(total)
-        witness.report(total)
         shrinks = (drop < 0.0) & (earlier > 0.0)
         factor = exp_of_negative(drop).where(shrinks, 1.0)
-        total.store(task.load(total) + earlier * factor)
+        total.store(added.total() + earlier * factor)
         with code.when(shrinks.bits() > 0):
             for _, sums in task.sums.column(lane):
                 sums.store(task.load(sums) * factor)
