@@ -142,3 +142,25 @@ def test_block_pruned_weights(target, stray):
     check_twin(
         make_model([node("MatMul", "x w")], any_shape(feeds[0]), weights={"w": weight}), *feeds
     )
+
+
+def test_alike_outer_products_and_depths_that_change(target):
+    rng = np.random.default_rng(0)
+    nodes = [node("MatMul", f"{a} b", f"{a}b") for a in "ac"]
+    nodes += [node("Relu", f"{a}b", f"y{a}") for a in "ac"]
+    feeds = [
+        {
+            "a": whole_numbers(rng, (2, rows, depth)),
+            "c": whole_numbers(rng, (2, rows, depth)),
+            "b": whole_numbers(rng, (1, depth, columns)),
+        }
+        for rows, depth, columns in [(33, 1, 9), (5, 2, 70), (1, 1, 1), (7, 3, 1), (70, 1, 3)]
+    ]
+    check_twin(make_model(nodes, any_shape(feeds[0]), ["ya", "yc"]), *feeds)
+
+
+def test_an_outer_product_has_no_negative_zero():
+    feeds = {"a": np.float32([[-1], [2]]), "b": np.float32([[0, -0.0, -3]])}
+    model = make_model([node("MatMul", "a b")], any_shape(feeds))
+    (y,) = ortlite.InferenceSession(model).run(None, feeds)
+    assert y.tobytes() == np.float32([[0, 0, 3], [0, 0, -6]]).tobytes()

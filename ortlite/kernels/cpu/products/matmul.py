@@ -12,7 +12,7 @@ from ortlite.framework.arrays import Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise.operation import Epilogue
+from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.cpu.products.multiply import (
     CACHED_LANES,
@@ -26,10 +26,21 @@ from ortlite.kernels.cpu.products.multiply import (
 )
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
+from ortlite.plan.expression import Expression, Term
 from ortlite.plan.views import FLOAT32, UnbindableError, View, broadcast_shapes, merge_axes, regroup
 from ortlite.sparse.host import as_csr, transposed
 
 _OWN_LANES = 40  # the shortest sequence that fills a panel well enough
+
+# A sum of one product. The sum's zero makes 0 of -0.
+_OUTER_TERMS = (
+    Term("operand"),
+    Term("operand", number=1),
+    Term("Mul", (0, 1)),
+    Term("literal"),
+    Term("Add", (2, 3)),
+)
+_OUTER_PRODUCT = Elementwise(Expression(_OUTER_TERMS, np.zeros(1, np.float32), 0, None))
 
 
 class WeightProduct(Product):
@@ -209,6 +220,8 @@ def is_stored_transposed(on_left: bool, gemm: tuple[bool, bool] | None) -> bool:
 
 
 def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue) -> View:
+    if a.shape[-1] == 1:  # as for rotary angles, which would otherwise have a tile compiled
+        return epilogue.after(binder, _OUTER_PRODUCT.bind(binder, [a, b], leaves=False))
     *batch, rows, columns = shape
     a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
     operands = [view.broadcast_to(shape) for view in epilogue.operands]
