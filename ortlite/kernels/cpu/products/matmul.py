@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ortlite.codegen.script import Stage
 from ortlite.framework.arrays import Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
@@ -16,12 +17,14 @@ from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.cpu.products.multiply import (
     CACHED_LANES,
+    SUMS,
     Product,
     add_product,
     add_vector_product,
     copying_filler,
     packed_factor,
     product_tiling,
+    scratch_bytes,
     strided_factor,
 )
 from ortlite.kernels.cpu.products.packing import PackedWeight
@@ -220,8 +223,6 @@ def is_stored_transposed(on_left: bool, gemm: tuple[bool, bool] | None) -> bool:
 
 
 def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue) -> View:
-    if a.shape[-1] == 1:  # as for rotary angles, which would otherwise have a tile compiled
-        return epilogue.after(binder, _OUTER_PRODUCT.bind(binder, [a, b], leaves=False))
     *batch, rows, columns = shape
     a, b = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
     operands = [view.broadcast_to(shape) for view in epilogue.operands]
@@ -233,9 +234,16 @@ def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue
         shape = (*batch, columns, rows)
     result = binder.allocate(shape, lane_axes=int(flipped))
     tiling = product_tiling(shape, None, binder.threads)
-    factor = strided_factor(tiling.tile(a, all_lanes=True), a.shape[-1])
-    filler = copying_filler(tiling.tile(b, all_rows=True))
-    add_product(binder, tiling, factor, filler, Epilogue(epilogue.operation, operands), result)
+    epilogue = Epilogue(epilogue.operation, operands)
+    if a.shape[-1] == 1:  # as for rotary angles, which would otherwise have a tile compiled
+        tiles = [tiling.tile(binder.along(view.broadcast_to(shape), -1)) for view in (a, b)]
+        calls = [_OUTER_PRODUCT.call(binder, SUMS, tiles, tiling, padded=True)]
+        calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
+        binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
+    else:
+        factor = strided_factor(tiling.tile(a, all_lanes=True), a.shape[-1])
+        filler = copying_filler(tiling.tile(b, all_rows=True))
+        add_product(binder, tiling, factor, filler, epilogue, result)
     return result.matrix_transpose() if flipped else result
 
 
