@@ -8,42 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from ortlite.codegen.script import Stage
 from ortlite.framework.arrays import Shape, address_of
 from ortlite.framework.sparse_tensor import SparseTensor
 from ortlite.graph.ir import Constant
 from ortlite.kernels.cpu.binder import Binder
-from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
+from ortlite.kernels.cpu.elementwise.operation import Epilogue
 from ortlite.kernels.cpu.operation import InputAxes, Pattern
 from ortlite.kernels.cpu.products.multiply import (
     CACHED_LANES,
-    SUMS,
     Product,
+    add_outer_product,
     add_product,
     add_vector_product,
     copying_filler,
     packed_factor,
     product_tiling,
-    scratch_bytes,
     strided_factor,
 )
 from ortlite.kernels.cpu.products.packing import PackedWeight
 from ortlite.kernels.cpu.tiling import PANEL
-from ortlite.plan.expression import Expression, Term
 from ortlite.plan.views import FLOAT32, UnbindableError, View, broadcast_shapes, merge_axes, regroup
 from ortlite.sparse.host import as_csr, transposed
 
 _OWN_LANES = 40  # the shortest sequence that fills a panel well enough
-
-# A sum of one product. The sum's zero makes 0 of -0.
-_OUTER_TERMS = (
-    Term("operand"),
-    Term("operand", number=1),
-    Term("Mul", (0, 1)),
-    Term("literal"),
-    Term("Add", (2, 3)),
-)
-_OUTER_PRODUCT = Elementwise(Expression(_OUTER_TERMS, np.zeros(1, np.float32), 0, None))
 
 
 class WeightProduct(Product):
@@ -236,10 +223,7 @@ def _multiply(binder: Binder, a: View, b: View, shape: Shape, epilogue: Epilogue
     tiling = product_tiling(shape, None, binder.threads)
     epilogue = Epilogue(epilogue.operation, operands)
     if a.shape[-1] == 1:  # as for rotary angles, which would otherwise have a tile compiled
-        tiles = [tiling.tile(binder.along(view.broadcast_to(shape), -1)) for view in (a, b)]
-        calls = [_OUTER_PRODUCT.call(binder, SUMS, tiles, tiling, padded=True)]
-        calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result))
-        binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
+        add_outer_product(binder, tiling, (a, b), epilogue, result)
     else:
         factor = strided_factor(tiling.tile(a, all_lanes=True), a.shape[-1])
         filler = copying_filler(tiling.tile(b, all_rows=True))

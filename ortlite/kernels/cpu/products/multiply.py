@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ortlite.codegen.builder import Code
 from ortlite.codegen.jit import Kernel, generated
 from ortlite.codegen.memory import Pointer
@@ -32,6 +34,7 @@ from ortlite.kernels.cpu.products.tiles import (
     strided_tile,
 )
 from ortlite.kernels.cpu.tiling import ITEM, PANEL, Tile, Tiling, even_piece, scratch_tile
+from ortlite.plan.expression import Expression, Term
 from ortlite.plan.views import FLOAT32, View
 
 _SLICE, SUMS = scratch_tile(0), scratch_tile(SLICE_ROWS)
@@ -45,6 +48,16 @@ _ONE_TOKEN_ROWS = 3072  # and these in the first
 _HEADROOM = 2.0**20  # A tile may sum the products with whole codes before it scales them down.
 _FILLING_ROWS = 6  # Filling a slice takes as long as this many dense rows.
 _STRAGGLING = 0.1  # the share of a task by which one thread may be later than the others
+
+# A sum of one product. The sum's zero makes 0 of -0.
+_OUTER_TERMS = (
+    Term("operand"),
+    Term("operand", number=1),
+    Term("Mul", (0, 1)),
+    Term("literal"),
+    Term("Add", (2, 3)),
+)
+_OUTER_PRODUCT = Elementwise(Expression(_OUTER_TERMS, np.zeros(1, np.float32), 0, None))
 
 
 class Product(Operation):
@@ -200,18 +213,39 @@ def add_product(
     binder: Binder, tiling: Tiling, factor: Factor, filler: Filler, epilogue: Epilogue, result: View
 ) -> None:
     """Add the stage for `result`, which has the shape that `tiling` cuts, as the epilogue does."""
-    written = tiling.tile(result)
     tokens = result.size // result.shape[-2]
     is_large = tokens > CACHED_LANES
     is_far = is_large or (tokens > PANEL and _roughly(tokens) * factor.depth > _CACHED_FEATURES)
     ahead = (
         filler.features if is_far else None,
-        written if is_large and result.dtype == FLOAT32 else None,
+        tiling.tile(result) if is_large and result.dtype == FLOAT32 else None,
     )
     sums = SUMS._replace(row_stride=factor.panel)
-    calls = [multiply_call(factor, filler, sums, tiling.rows, tiling.lanes, ahead)]
-    calls += epilogue.calls(binder, tiling, sums, written, (FLOAT32, result.dtype))
-    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(tiling.height)))
+    call = multiply_call(factor, filler, sums, tiling.rows, tiling.lanes, ahead)
+    _add_stage(binder, tiling, call, sums, tiling.height, epilogue, result)
+
+
+def add_outer_product(
+    binder: Binder, tiling: Tiling, factors: tuple[View, View], epilogue: Epilogue, result: View
+) -> None:
+    """The same for a column times a row, which needs no tile."""
+    tiles = [tiling.tile(binder.along(view.broadcast_to(result.shape), -1)) for view in factors]
+    call = _OUTER_PRODUCT.call(binder, SUMS, tiles, tiling, padded=True)
+    _add_stage(binder, tiling, call, SUMS, tiling.height, epilogue, result)
+
+
+def _add_stage(
+    binder: Binder,
+    tiling: Tiling,
+    call: Call,
+    sums: Tile,
+    rows: int,
+    epilogue: Epilogue,
+    result: View,
+) -> None:
+    """`call` leaves its `sums` in so many `rows` of scratch, and the epilogue takes them on."""
+    finish = epilogue.calls(binder, tiling, sums, tiling.tile(result), (FLOAT32, result.dtype))
+    binder.stages.append(Stage(tiling.grid, [call, *finish], scratch_bytes(rows)))
 
 
 def vector_tiling(packing: Packing, threads: int) -> Tiling:
@@ -232,9 +266,8 @@ def add_vector_product(
     arguments = _task_arguments(factor, SUMS, tiling.lanes)
     arguments |= {"source": source.address, "source_stride": source.lane_stride}
     kernel = _multiply_vector(factor.tile, factor.remedy)
-    calls = [Call(kernel, kernel.arranged(arguments))]
-    calls += epilogue.calls(binder, tiling, SUMS, tiling.tile(result), (FLOAT32, result.dtype))
-    binder.stages.append(Stage(tiling.grid, calls, scratch_bytes(divide_up(tiling.width, PANEL))))
+    call = Call(kernel, kernel.arranged(arguments))
+    _add_stage(binder, tiling, call, SUMS, divide_up(tiling.width, PANEL), epilogue, result)
 
 
 @generated

@@ -17,8 +17,8 @@ from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.tiling import LINE, PANEL
 
 BLOCK = 96  # input features in a slice: 24 KiB of a first-level cache of 32
-SLICE_ROWS = 128  # of scratch for any slice and its row of zeros: all of that cache
 LONG_BLOCK = 4096  # the same for a single token
+SLICE_ROWS = 128  # of scratch for any slice and its row of zeros: all of that cache
 SPARE_ROWS = 8  # A tile may write this many rows of sums past the last.
 _UNROLLED = 4
 FEWEST_SUMS = 8  # in registers; with fewer, an FMA waits for the one before
