@@ -16,6 +16,7 @@ from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 
 _MOST_KEYS = 256  # in a block; more gain nothing
+TOGETHER = 6  # exponentials, so that no step of one waits for the step before
 
 
 def own_rows(depth: int, width: int) -> int:
@@ -24,7 +25,8 @@ def own_rows(depth: int, width: int) -> int:
 
 
 def _rows_of_scores(target: Target) -> int:
-    return divide_up((keys_in_block(target) + SPARE_ROWS) * strip_lanes(target), PANEL)
+    spare = max(SPARE_ROWS, 2 * TOGETHER)  # for a last step of exponentials, which reads the next
+    return divide_up((keys_in_block(target) + spare) * strip_lanes(target), PANEL)
 
 
 def keys_in_block(target: Target) -> int:

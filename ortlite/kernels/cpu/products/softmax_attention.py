@@ -15,14 +15,13 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.functions import EXP_IS_ZERO, exp_of_negative
 from ortlite.codegen.jit import generated
 from ortlite.codegen.values import Float, Int, Mask
-from ortlite.kernels.cpu.products.attention_task import AttentionTask, keys_in_block
+from ortlite.kernels.cpu.products.attention_task import TOGETHER, AttentionTask, keys_in_block
 from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys
 from ortlite.kernels.cpu.products.non_finite import Witness
 from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
-_TOGETHER = 4  # exponentials, so that no step of one waits for the step before
 LOWEST = float(np.finfo(np.float32).min)
 
 # An element that does not overflow when multiplied by this is under 2**29. Any score of such
@@ -61,13 +60,15 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
             queries.store(task.load(task.panel + row * PANEL + lane))
         for _, sums in task.sums.column(lane):
             sums.store(code.vector(0.0))
-    done = code.variable(code.constant(0))
+    done, scanned = code.variable(code.constant(0)), code.variable(code.constant(0))
     with code.repeat() as leave:
         first = done.get()
         leave(first >= key_count)
         count = scored = (key_count - first).at_most(keys_in_block(code.target))
         if adjustment.along_lanes and adjustment.is_monotonic:
-            count, scored = _next_keys(task, adjustment, first, count)
+            known = scanned.get() - first
+            scanned.set(first + count)
+            count, scored = _next_keys(task, adjustment, first, count, known)
         with code.when(scored > 0), code.loop(0, task.lanes, task.pitch) as strip:
             _attend(task, adjustment, strip, first, scored)
         done.set(first + count)
@@ -123,25 +124,27 @@ def _attend(
 
 
 def _next_keys(
-    task: AttentionTask, adjustment: Adjustment, first: Int, most: Int
+    task: AttentionTask, adjustment: Adjustment, first: Int, most: Int, known: Int
 ) -> tuple[Int, Int]:
     """How many keys to take, and how many of those need scores: all, or none.
 
     Last keys that a mask buries are left for a block of their own. That needs no scores once every
-    query has met a key which is not buried, if no operand is huge, inf or NaN.
+    query has met a key which is not buried, if no operand is huge, inf or NaN. The first
+    keys may be `known` to be buried, since the block before left them.
     """
     code, adjuster = task.code, Adjuster(task.code, adjustment)
     shown = code.variable(most)
     with code.repeat() as leave:
-        leave(shown.get().equals(0))
+        leave(shown.get() <= known)
         masks = adjuster.rows_of(first + shown.get() - 1)
-        for lane in task.vectors(task.lanes if any(adjustment.along_lanes) else 1):
+        for lane in task.vectors(task.lanes if any(adjustment.along_lanes) else code.lanes):
             edge = code.first_lanes(task.lanes - lane)
             low, high = (
                 adjuster.adjusted(code.vector(x), masks, lane, edge) for x in _MODERATE_SCORES
             )
             leave(task.any_query(~((low < _BURIED) & (high < _BURIED)), lane))
         shown.set(shown.get() - 1)
+    shown.set(shown.get().where(shown.get() > known, 0))
 
     is_cut = (shown.get() > 0) & (most - shown.get() >= _FEWEST_BURIED)
     count = shown.get().where(is_cut, most)
@@ -184,19 +187,21 @@ def _exponentiate(task: AttentionTask, strip: Int, count: Int) -> None:
     code = task.code
     for lane, scores in task.of_strip(strip):
         peak = task.load(task.peaks + lane)
-        for spare in range(_TOGETHER - 1):
+        for spare in range(TOGETHER - 1):
             (scores + (count + spare) * task.pitch).store(code.vector(-math.inf))
         total, added = task.totals + lane, Witness(code)
-        with code.loop(0, count, _TOGETHER) as first:
-            rows = [scores + (first + n) * task.pitch for n in range(_TOGETHER)]
-            joined = exp_of_negative(Float.joined([task.load(row) - peak for row in rows]))
-            weights = [
-                joined.shuffle(joined, range(at, at + code.lanes))
-                for at in range(0, joined.lanes, code.lanes)
-            ]
+        rows, step = [scores + n * task.pitch for n in range(TOGETHER)], TOGETHER * task.pitch
+        # They are loaded a step ahead, or the work that waits for them would fill the queue.
+        drops = [code.variable(task.load(row) - peak) for row in rows]
+        with code.loop(0, count * task.pitch, step) as at:
+            joined = exp_of_negative(Float.joined([drop.get() for drop in drops]))
+            starts = range(0, TOGETHER * code.lanes, code.lanes)
+            weights = [joined.shuffle(joined, range(n, n + code.lanes)) for n in starts]
             for row, weight in zip(rows, weights, strict=True):
-                row.store(weight)
+                (row + at).store(weight)
             added.see(weights)
+            for row, drop in zip(rows, drops, strict=True):
+                drop.set(task.load(row + at + step) - peak)
         drop, earlier = task.load(task.earlier_peaks + lane) - peak, task.load(total)
         shrinks = (drop < 0.0) & (earlier > 0.0)
         factor = exp_of_negative(drop).where(shrinks, 1.0)
