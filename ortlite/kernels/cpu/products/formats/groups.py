@@ -139,7 +139,7 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
             _fetch_ahead(groups, group, values)
             lookahead.fetch_rows(rows_ahead)
             rest = _end_of_squares(group.start, group.stop) if squares else group.start
-            with code.loop(0, GROUP, together) as first:
+            for first in _first_rows(code, together):
                 registers = Registers(code, together, vectors)
                 rows = [group.sums(first + n).in_register() for n in range(together)]
                 if squares:
@@ -154,6 +154,15 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
                     for row, features in enumerate(across.take(registers, together, entry + GROUP)):
                         registers.add(row, next(weights), features)
                 registers.store(rows, task.block_number)
+
+
+def _first_rows(code: Code, together: int) -> Iterator[Int | int]:
+    """Of each part of a group. With few registers, a loop over the parts would spill."""
+    if _has_few_registers():
+        yield from range(0, GROUP, together)
+    else:
+        with code.loop(0, GROUP, together) as first:
+            yield first
 
 
 def _multiply_square(
