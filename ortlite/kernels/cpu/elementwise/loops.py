@@ -25,7 +25,7 @@ from ortlite.plan.views import FLOAT32
 
 _LONG_FORMULA = 48  # terms; several vectors at a time would take too long to compile
 _LONG_CHAINS = ("Erf", "Gelu", "Tanh")  # of steps that each wait for the one before
-_ROWS_AHEAD = 4  # in a panel; a wider tile looks along its row
+_ROWS_AHEAD = 8  # in a panel; a wider tile looks along its row
 
 Inner: TypeAlias = Literal["lanes", "rows"]
 _Known: TypeAlias = dict[int, Any]  # a Float or a Mask for some terms
@@ -263,11 +263,17 @@ class _Loops:
         if start.dtype.itemsize == 1 and is_whole:  # Narrowed together, they need fewer shuffles.
             vectors, lanes = [(0, None)], value.lanes
         for at, mask in vectors:
-            # Stores miss the cache one at a time; prefetches overlap.
-            if not self.level[self.root] and at * start.dtype.itemsize % CACHE_LINE == 0:
-                (start + self.lead + at).prefetch()
+            if at * start.dtype.itemsize % CACHE_LINE == 0:
+                self._fetch_ahead(start + at, here)
             vector = value.shuffle(value, range(at, at + lanes))
             (start + at).store(vector, None if self.form.padded else mask)
+
+    def _fetch_ahead(self, result: Pointer[Float], here: _Position) -> None:
+        """Stores miss the cache one at a time; prefetches overlap."""
+        if not self.level[self.root]:
+            (result + self.lead).prefetch()
+        elif self.form.inner == "rows":  # The next columns, which are often the operand's too.
+            (result + here.vectors * self.code.lanes).prefetch(level=2)
 
     def _vectors(self, here: _Position) -> list[tuple[int, Mask | None]]:
         *whole, last = range(0, here.vectors * self.code.lanes, self.code.lanes)
@@ -280,10 +286,13 @@ class _Loops:
 
 def _vectors_together(terms: tuple[Term, ...], registers: int) -> int:
     """With one vector at a time, each step of a formula would wait for the one before."""
-    names = {term.name for term in terms}
-    if len(terms) > _LONG_FORMULA or names & {"Sin", "Cos"}:
+    if len(terms) > _LONG_FORMULA or any(term.name in ("Sin", "Cos") for term in terms):
         return 1
-    return registers // 8 if names.isdisjoint(_LONG_CHAINS) else 4
+    return 4 if has_long_chain(terms) else registers // 8
+
+
+def has_long_chain(terms: tuple[Term, ...]) -> bool:
+    return any(term.name in _LONG_CHAINS for term in terms)
 
 
 def _is_magnitude(term: Term) -> bool:

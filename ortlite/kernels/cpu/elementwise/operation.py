@@ -12,7 +12,13 @@ from ortlite.codegen.target import current_target
 from ortlite.framework.arrays import Shape, address_of
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.formulas import REDUCTIONS
-from ortlite.kernels.cpu.elementwise.loops import Form, Inner, Variation, elementwise_kernel
+from ortlite.kernels.cpu.elementwise.loops import (
+    Form,
+    Inner,
+    Variation,
+    elementwise_kernel,
+    has_long_chain,
+)
 from ortlite.kernels.cpu.layout.copying import Types, copy_call
 from ortlite.kernels.cpu.operation import InputAxes, Operation, Pattern
 from ortlite.kernels.cpu.tiling import PANEL, Tile, Tiling
@@ -150,6 +156,11 @@ class Epilogue(NamedTuple):
 
     operation: Elementwise | None = None
     operands: Sequence[View] = ()
+
+    @property
+    def hides_misses(self) -> bool:
+        """Whether it computes for so long that its own prefetches of the result are in time."""
+        return self.operation is not None and has_long_chain(self.operation.expression.terms)
 
     def fits(self, shape: Shape) -> bool:
         """Whether the result has the product's `shape`, so that it can be done tile by tile."""

@@ -216,10 +216,8 @@ def add_product(
     tokens = result.size // result.shape[-2]
     is_large = tokens > CACHED_LANES
     is_far = is_large or (tokens > PANEL and _roughly(tokens) * factor.depth > _CACHED_FEATURES)
-    ahead = (
-        filler.features if is_far else None,
-        tiling.tile(result) if is_large and result.dtype == FLOAT32 else None,
-    )
+    fetches_result = is_large and result.dtype == FLOAT32 and not epilogue.hides_misses
+    ahead = filler.features if is_far else None, tiling.tile(result) if fetches_result else None
     sums = SUMS._replace(row_stride=factor.panel)
     call = multiply_call(factor, filler, sums, tiling.rows, tiling.lanes, ahead)
     _add_stage(binder, tiling, call, sums, tiling.height, epilogue, result)
