@@ -40,6 +40,11 @@ POWERS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0, 4.0)
 REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "peak")
 
 
+def is_mild_scale(factor: float) -> bool:
+    """Whether it matters little if a product takes it on one operand, on the other, or last."""
+    return 1 / 16 <= abs(factor) <= 1
+
+
 class Term(NamedTuple):
     """A function or reduction of earlier terms; or "operand" or "literal", with its `number`."""
 

@@ -11,13 +11,13 @@ from ortlite.kernels.dispatch import prepare
 from ortlite.optimizer.renaming import redirect
 from ortlite.optimizer.rewriting import candidates, is_float32, replace
 from ortlite.optimizer.shape_arithmetic import SHAPE_READERS
+from ortlite.plan.expression import is_mild_scale
 from ortlite.sparse.host import densify
 
 _BROADCASTING_OPSET = 13
 _EXPONENTS = {"Mul": 1, "Div": -1}
 _MOVERS = ("Reshape", "Transpose")
 _CACHE_VIEWS = (*_MOVERS, "Expand", "Slice", "Unsqueeze")
-_LEAST_MILD_SCALE = 1 / 16  # From here to 1, it matters little which operand is scaled.
 
 
 def move_product_scales(graph: Graph) -> None:
@@ -89,7 +89,7 @@ def _scale_the_queries(
     while (view := producers.get(source)) is not None and view.op_type in _CACHE_VIEWS:
         source = view.inputs[0]
     is_cache = source != keys and (source in graph.inputs or source in graph.outputs)
-    is_mild = factor and _LEAST_MILD_SCALE <= abs(factor) ** _EXPONENTS[scaling.op_type] <= 1
+    is_mild = factor and is_mild_scale(factor ** _EXPONENTS[scaling.op_type])
     if not is_cache or not is_mild:
         return {}
     for reader in consumers[scaled]:

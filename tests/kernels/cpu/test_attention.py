@@ -58,7 +58,7 @@ def test_other_sizes(queries, depth, width):
     check(operands(queries, 110, depth, width))
 
 
-@pytest.mark.parametrize("queries", [*range(9, 65, 7), 64, 128])
+@pytest.mark.parametrize("queries", [*range(9, 65, 7), 64, 128, 300])
 def test_counts_of_queries_around_a_strip(queries):
     feeds = operands(queries, keys=262)
     feeds["mask"] += np.random.default_rng(0).choice([0, -1, LOWEST], feeds["mask"].shape)
@@ -117,6 +117,13 @@ def test_a_score_that_outweighs_its_mask(query, key):
     feeds["mask"][:, :, 100:] = -(2.0**119)
     feeds["q"][:, :, 0] = feeds["k"][:, 0] = 0
     feeds["q"][0, 20, 0], feeds["k"][0, 0, 299] = query, key
+    check(feeds)
+
+
+@pytest.mark.parametrize("again", [255, 256, 257, 355, 356])
+def test_a_key_that_is_shown_after_buried_ones(again):
+    feeds = operands(keys=700)
+    feeds["mask"][:, :, 100:again] = feeds["mask"][:, :, again + 1 :] = LOWEST
     check(feeds)
 
 
@@ -186,3 +193,51 @@ def test_few_queries_and_values_that_are_not_finite():
     feeds["v"][1, 36, 2] = np.inf
     check(feeds)
     check(feeds, GUARDED, lambda p: np.where(np.isnan(p), 0.25, p), 0.25)
+
+
+def scaled(op_type, suffix=""):
+    return [
+        node("MatMul", "q k" if not suffix else "y k", f"raw{suffix}"),
+        node(op_type, f"raw{suffix} factor{suffix}", f"scaled{suffix}"),
+        node("Add", f"scaled{suffix} mask", f"scores{suffix}"),
+        node("Softmax", f"scores{suffix}", f"p{suffix}"),
+        node("MatMul", f"p{suffix} v", f"y{suffix}"),
+    ]
+
+
+def attended(feeds, factor):
+    q, k, v, mask = (feeds[name].astype(float) for name in ("q", "k", "v", "mask"))
+    return special.softmax(q @ k * factor + mask, -1) @ v
+
+
+@pytest.mark.parametrize("make", [operands, cached])
+@pytest.mark.parametrize("op_type", ["Mul", "Div"])
+@pytest.mark.parametrize("factors", [(0.125, 0.3), (-0.5, 3.0), (0.01, 1.0)])
+def test_each_layer_has_a_scale_of_its_own(make, op_type, factors):
+    feeds = make(depth=8)
+    feeds["mask"][:, :, 20:] = LOWEST
+    literals = np.float32(factors) ** (1 if op_type == "Mul" else -1)
+    constants = dict(zip(("factor", "factor2"), literals, strict=True))
+    nodes = scaled(op_type) + scaled(op_type, "2")
+    session = ortlite.InferenceSession(make_model(nodes, any_shape(feeds), ["y2"], constants))
+    expected = attended(feeds | {"q": attended(feeds, factors[0])}, factors[1])
+    assert_same(session.run(None, feeds), [expected.astype(np.float32)], rtol=2e-5, atol=2e-5)
+    assert kernels(session.explain()) == ["Attention"] * 2
+
+
+def test_a_scale_with_which_the_queries_would_overflow():
+    feeds = operands()
+    feeds["q"] *= 2.0**125
+    feeds["k"] *= 2.0**-125
+    model = make_model(scaled("Mul"), any_shape(feeds), ["y"], {"factor": np.float32(8)})
+    expected = attended(feeds, 8).astype(np.float32)
+    assert_same(ortlite.InferenceSession(model).run(None, feeds), [expected], rtol=1e-4, atol=1e-4)
+
+
+def test_a_score_that_is_read_besides_its_scaled_self():
+    feeds = operands()
+    nodes = scaled("Mul")
+    nodes[2] = node("Add", "scaled raw", "scores")
+    model = make_model(nodes, any_shape(feeds), ["y"], {"factor": np.float32(0.5)})
+    expected = attended(feeds, 1.5).astype(np.float32)
+    assert_same(ortlite.InferenceSession(model).run(None, feeds), [expected], rtol=2e-5, atol=2e-5)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from ortlite.codegen.script import Argument, Call, Stage
 from ortlite.kernels.cpu.binder import Binder
 from ortlite.kernels.cpu.elementwise.operation import Elementwise, Epilogue
@@ -22,6 +24,7 @@ from ortlite.kernels.cpu.products.few_queries import (
 )
 from ortlite.kernels.cpu.products.matmul import DynamicProduct, product_shape
 from ortlite.kernels.cpu.products.multiply import (
+    CACHED_LANES,
     SUMS,
     Filler,
     copying_filler,
@@ -30,7 +33,7 @@ from ortlite.kernels.cpu.products.multiply import (
     scratch_bytes,
     strided_factor,
 )
-from ortlite.kernels.cpu.products.scores import Adjustment
+from ortlite.kernels.cpu.products.scores import Adjustment, split_scale
 from ortlite.kernels.cpu.products.softmax_attention import (
     SoftmaxKind,
     softmax_attention,
@@ -65,9 +68,15 @@ class Attention(Operation):
 
     def __init__(self, scores: DynamicProduct, normalization: Elementwise) -> None:
         self._scores, self._normalization = scores, normalization
+        self._scale, self._terms = (
+            split_scale(scores.epilogue.expression)
+            if scores.epilogue
+            else (1.0, (Term("operand"),))
+        )
 
     def pattern(self) -> Pattern:
-        return self._scores.pattern().including(self._normalization.pattern())
+        parts = self._scores.pattern().including(self._normalization.pattern())
+        return Pattern(self._scale).including(parts)
 
     def input_axes(self, ranks: Sequence[int], axis: int) -> InputAxes:
         if axis >= -2 or min(*ranks[:2], ranks[-1]) < 2:
@@ -102,11 +111,11 @@ class Attention(Operation):
             tiling.tile(view.matrix_transpose(), all_lanes=True) for view in (keys, values)
         )
         operands = _Operands(query_tile, key_tile, value_tile, masks, depth, width)
+        written = tiling.tile(result.matrix_transpose())
         if kind is None:
             calls, sums, nbytes = self._all_keys_at_once(binder, tiling, operands)
         else:
-            calls, sums, nbytes = self._block_by_block(binder, tiling, operands, kind)
-        written = tiling.tile(result.matrix_transpose())
+            calls, sums, nbytes = self._block_by_block(binder, tiling, operands, kind, written)
         calls.append(
             copy_call(sums, written, width, tiling.lanes, binder.is_padded(written, tiling))
         )
@@ -138,14 +147,13 @@ class Attention(Operation):
         return result
 
     def _adjustment(self, masks: Sequence[Tile]) -> Adjustment:
-        epilogue = self._scores.epilogue
-        terms = epilogue.expression.terms if epilogue else (Term("operand"),)
-        return Adjustment(terms, tuple([tile.lane_stride != 0 for tile in masks]))
+        return Adjustment(self._terms, tuple([tile.lane_stride != 0 for tile in masks]))
 
     def _score_arguments(self, binder: Binder, masks: Sequence[Tile]) -> dict[str, Argument]:
         epilogue = self._scores.epilogue
         arguments: dict[str, Argument] = {
             "literals": epilogue.literals(binder) if epilogue else 0,
+            "scale": int(np.float32(self._scale).view(np.int32)),
             "guard": self._normalization.literals(binder),
         }
         for n, tile in enumerate(masks):
@@ -169,7 +177,7 @@ class Attention(Operation):
         return calls, sums, scratch_bytes(key_count, width)
 
     def _block_by_block(
-        self, binder: Binder, tiling: Tiling, operands: _Operands, kind: SoftmaxKind
+        self, binder: Binder, tiling: Tiling, operands: _Operands, kind: SoftmaxKind, result: Tile
     ) -> _Work:
         queries, keys, values, masks, depth, width = operands
         panel_rows = max(depth, width)
@@ -190,6 +198,15 @@ class Attention(Operation):
             "values_stride": values.row_stride,
             **self._score_arguments(binder, mask_tiles),
         }
+        following = queries.address._replace(start=queries.address.start + ITEM * tiling.width)
+        streams = {
+            "next_slice": (queries._replace(address=following), depth),
+            "results": (result, width),
+        }
+        for name, (tile, rows) in streams.items():
+            is_far = tile.lane_stride == 1 and tiling.lane_count > CACHED_LANES
+            arguments[name], arguments[f"{name}_stride"] = tile[:2]
+            arguments[f"{name}_rows"] = rows if is_far else 0
         kernel = softmax_attention(self._adjustment(mask_tiles), kind)
         filler = copying_filler(queries)
         assert filler.kernel is not None

@@ -17,7 +17,7 @@ from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
 from ortlite.kernels.cpu.products.tiles import FEWEST_SUMS, DenseRows, Registers, multiplied
 
 _ROWS = 4  # of a tile. Heads are multiples of it, and more rows would wait for their stores.
-_UNROLLED = 8
+_UNROLLED = 16
 _LONG_ADJUSTMENT = 16  # terms; to write them for each sum of a tile would slow the compiling
 
 

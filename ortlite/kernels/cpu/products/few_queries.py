@@ -15,7 +15,7 @@ from ortlite.codegen.jit import generated
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.framework.rounding import round_up
-from ortlite.kernels.cpu.products.scores import evaluate
+from ortlite.kernels.cpu.products.scores import evaluate, query_scale
 from ortlite.kernels.cpu.products.softmax_attention import LOWEST, SoftmaxKind
 from ortlite.kernels.cpu.products.tiles import lane_totals
 from ortlite.kernels.cpu.tiling import ITEM, LINE
@@ -107,10 +107,11 @@ def attend_few_queries(
 def _score(task: _Task, depth: int) -> None:
     code, lanes = task.code, task.code.lanes
     keys, given = _Rows(code, "keys", depth), _Rows(code, "queries", depth)
+    stride, scale = code.integer("queries_feature_stride"), query_scale(code).lane(0)
     for query, features, _ in task.queries():
         (features + (depth - 1) // lanes * lanes).store(code.vector(0.0))
         with code.loop(0, depth) as feature:
-            features[feature] = given[query][feature * code.integer("queries_feature_stride")]
+            features[feature] = given[query][feature * stride] * scale
     with code.loop(0, task.key_count, lanes) as first:
         # Lanes past the last key repeat it.
         rows = [keys[(first + n).at_most(task.key_count - 1)] for n in range(lanes)]

@@ -8,7 +8,7 @@ from ortlite.codegen.builder import Code
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.elementwise.formulas import FORMULAS
-from ortlite.plan.expression import Term
+from ortlite.plan.expression import Expression, Term, is_mild_scale
 
 # One key's row of each mask, or its value if all queries share it.
 _Rows: TypeAlias = list[Pointer[Float] | Float]
@@ -19,6 +19,29 @@ _MONOTONIC = dict.fromkeys(["Add", "Sub", "Mul", "product"], (0, 1)) | {
     "Neg": (0,),
     "Where": (1, 2),
 }
+
+# The terms that scale a score by the first literal, and that literal's exponent.
+_START = Term("operand"), Term("literal")
+_SCALINGS = {
+    (*_START, Term("Mul", (0, 1))): 1,
+    (*_START, Term("Div", (0, 1)), Term("Reciprocal", (1,)), Term("product", (0, 3))): -1,
+}
+
+
+def split_scale(expression: Expression) -> tuple[float, tuple[Term, ...]]:
+    """A factor that the queries can take in the scores' place, and the terms that are left."""
+    for scaling, exponent in _SCALINGS.items():
+        scaled = len(scaling) - 1
+        rest = [
+            term._replace(arguments=tuple([each - scaled for each in term.arguments]))
+            for term in expression.terms[len(scaling) :]
+        ]
+        reads_earlier = any(each < 0 for term in rest for each in term.arguments)
+        if expression.terms[: len(scaling)] == scaling and not reads_earlier:
+            factor = float(expression.literals[0]) ** exponent
+            if is_mild_scale(factor):
+                return factor, (Term("operand"), *rest)
+    return 1.0, expression.terms
 
 
 class Adjustment(NamedTuple):
@@ -64,6 +87,11 @@ class Adjuster:
         ]
         result: Float = evaluate(self._terms, [score, *masks], self._literals)
         return result
+
+
+def query_scale(code: Code) -> Float:
+    """The argument for the factor from `split_scale`, which is given as its bits."""
+    return code.integer_vector(code.integer("scale")).as_float()
 
 
 def evaluate(terms: tuple[Term, ...], operands: list[Float], literals: dict[int, Float]) -> Any:

@@ -18,10 +18,12 @@ from ortlite.codegen.values import Float, Int, Mask
 from ortlite.kernels.cpu.products.attention_task import TOGETHER, AttentionTask, keys_in_block
 from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys
 from ortlite.kernels.cpu.products.non_finite import Witness
-from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment
+from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment, query_scale
+from ortlite.kernels.cpu.products.tiles import Lookahead
 from ortlite.kernels.cpu.tiling import PANEL
 from ortlite.plan.expression import Term
 
+_ROWS_AHEAD = 8  # of the next queries and of the result, for each strip and block
 LOWEST = float(np.finfo(np.float32).min)
 
 # An element that does not overflow when multiplied by this is under 2**29. Any score of such
@@ -50,14 +52,15 @@ def softmax_kind(terms: tuple[Term, ...]) -> SoftmaxKind | None:
 
 @generated
 def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> None:
-    """It takes the arguments of an `Adjuster` too."""
+    """It takes the arguments of an `Adjuster` and a `Lookahead` too."""
     code.align_stack()
     task, key_count = AttentionTask(code), code.integer("key_count")
+    scale, lookahead = query_scale(code), Lookahead(code)
     for lane in task.vectors():
         (task.peaks + lane).store(code.vector(LOWEST))  # -inf less itself would be NaN
         (task.totals + lane).store(code.vector(0.0))
         for row, queries in task.queries.column(lane):
-            queries.store(task.load(task.panel + row * PANEL + lane))
+            queries.store(task.load(task.panel + row * PANEL + lane) * scale)
         for _, sums in task.sums.column(lane):
             sums.store(code.vector(0.0))
     done, scanned = code.variable(code.constant(0)), code.variable(code.constant(0))
@@ -70,6 +73,7 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
             scanned.set(first + count)
             count, scored = _next_keys(task, adjustment, first, count, known)
         with code.when(scored > 0), code.loop(0, task.lanes, task.pitch) as strip:
+            lookahead.fetch_rows(_ROWS_AHEAD)
             _attend(task, adjustment, strip, first, scored)
         done.set(first + count)
     for lane in task.vectors():
