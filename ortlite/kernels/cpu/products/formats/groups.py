@@ -136,7 +136,8 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
         across = _Upcoming(code, task, groups, 1 if same_columns else together)
         along = across if together == GROUP or not squares else _Upcoming(code, task, groups, GROUP)
         for group in groups.each():
-            _fetch_ahead(groups, group, values)
+            if together == GROUP or not _has_few_registers():  # Otherwise loads are too scarce.
+                _fetch_ahead(groups, group, values)
             lookahead.fetch_rows(rows_ahead)
             rest = _end_of_squares(group.start, group.stop) if squares else group.start
             for first in _first_rows(code, together):
