@@ -21,7 +21,7 @@ GUARDED = [
 ]
 
 
-def operands(queries=21, keys=301, depth=5, width=8):
+def operands(queries=21, keys=557, depth=5, width=8):
     rng = np.random.default_rng(keys)
     shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, width)}
     feeds = {name: rng.standard_normal((2, *shape), np.float32) for name, shape in shapes.items()}
@@ -48,7 +48,7 @@ def check(feeds, middle=SOFTMAX, weights_of=lambda p: p, guard=0.0, flipped=Fals
     assert kernels(session.explain()) == ["Attention"]
 
 
-@pytest.mark.parametrize("keys", [1, 2, 95, 96, 97, 255, 256, 257, 5000])
+@pytest.mark.parametrize("keys", [1, 2, 95, 96, 97, 511, 512, 513, 5000])
 def test_counts_of_keys_around_a_block(keys):
     check(operands(keys=keys))
 
@@ -60,14 +60,14 @@ def test_other_sizes(queries, depth, width):
 
 @pytest.mark.parametrize("queries", [*range(9, 65, 7), 64, 128, 300])
 def test_counts_of_queries_around_a_strip(queries):
-    feeds = operands(queries, keys=262)
+    feeds = operands(queries, keys=518)
     feeds["mask"] += np.random.default_rng(0).choice([0, -1, LOWEST], feeds["mask"].shape)
     check(feeds)
 
 
 @pytest.mark.parametrize("steps", [1, 20])
 def test_short_and_long_adjustments_of_the_scores(steps):
-    feeds = operands(queries=128, keys=262)
+    feeds = operands(queries=128, keys=518)
     feeds["mask"] += np.random.default_rng(0).standard_normal(feeds["mask"].shape) / steps
     names = [*(f"step{n}" for n in range(steps)), "scores"]
     scoring = [node("Sub", f"{name} mask", after) for name, after in itertools.pairwise(names)]
@@ -79,15 +79,15 @@ def test_short_and_long_adjustments_of_the_scores(steps):
 @pytest.mark.parametrize("slope", [-0.9, -0.02, 0.02, 0.9])
 def test_scores_that_rise_or_fall_from_block_to_block(slope):
     feeds = operands()
-    feeds["mask"] += slope * np.arange(301)
+    feeds["mask"] += slope * np.arange(557)
     check(feeds)
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, LOWEST, -1e4])
 def test_padding_on_either_side_and_a_causal_mask(hidden):
-    feeds = operands(queries=301)
+    feeds = operands(queries=557)
     feeds["mask"][0, :, :100] = feeds["mask"][0, :, 150:] = hidden
-    feeds["mask"][1][np.triu_indices(301, 1)] = hidden
+    feeds["mask"][1][np.triu_indices(557, 1)] = hidden
     check(feeds)
 
 
@@ -98,11 +98,11 @@ def test_a_hidden_key_that_is_not_finite_still_counts(name, value, flipped):
     feeds = operands()
     feeds["mask"][:, :, 90:] = -np.inf
     by_key = feeds["k"].transpose(0, 2, 1) if name == "k" else feeds["v"]
-    by_key[0, 300, -1] = by_key[1, 93, 0] = value
+    by_key[0, 556, -1] = by_key[1, 93, 0] = value
     check(feeds, flipped=flipped)
 
 
-@pytest.mark.parametrize("shown", [1, 90, 91, 96, 97, 250, 251, 256, 257, 295, 296])
+@pytest.mark.parametrize("shown", [1, 90, 91, 96, 97, 506, 507, 512, 513, 551, 552])
 @pytest.mark.parametrize("queries", [1, 21])
 def test_padding_that_starts_anywhere(shown, queries):
     feeds = operands()
@@ -116,11 +116,11 @@ def test_a_score_that_outweighs_its_mask(query, key):
     feeds = operands(depth=2)
     feeds["mask"][:, :, 100:] = -(2.0**119)
     feeds["q"][:, :, 0] = feeds["k"][:, 0] = 0
-    feeds["q"][0, 20, 0], feeds["k"][0, 0, 299] = query, key
+    feeds["q"][0, 20, 0], feeds["k"][0, 0, 555] = query, key
     check(feeds)
 
 
-@pytest.mark.parametrize("again", [255, 256, 257, 355, 356])
+@pytest.mark.parametrize("again", [511, 512, 513, 611, 612])
 def test_a_key_that_is_shown_after_buried_ones(again):
     feeds = operands(keys=700)
     feeds["mask"][:, :, 100:again] = feeds["mask"][:, :, again + 1 :] = LOWEST
@@ -130,7 +130,7 @@ def test_a_key_that_is_shown_after_buried_ones(again):
 def test_a_query_to_which_every_key_is_hidden_takes_the_least_hidden():
     feeds = operands()
     feeds["mask"][:, :, 100:] = feeds["mask"][0, 20] = LOWEST
-    feeds["mask"][0, 20, 270] = LOWEST / 2
+    feeds["mask"][0, 20, 530] = LOWEST / 2
     check(feeds)
 
 
@@ -153,7 +153,7 @@ def test_a_mask_that_buries_only_large_scores(scoring):
 
 def undefined_rows():
     feeds = operands()
-    feeds["mask"][0, 3], feeds["mask"][0, 20, 7], feeds["mask"][1, 9, 296] = -np.inf, np.inf, np.nan
+    feeds["mask"][0, 3], feeds["mask"][0, 20, 7], feeds["mask"][1, 9, 552] = -np.inf, np.inf, np.nan
     return feeds
 
 

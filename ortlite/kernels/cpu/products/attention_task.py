@@ -15,7 +15,8 @@ from ortlite.kernels.cpu.products.non_finite import Witness
 from ortlite.kernels.cpu.products.tiles import BLOCK, SPARE_ROWS
 from ortlite.kernels.cpu.tiling import PANEL
 
-_MOST_KEYS = 256  # in a block; more gain nothing
+_MOST_KEYS = 512  # in a block; more gain nothing
+_NARROW_STRIP = 16  # lanes, which the second cache level supplies as fast as a tile takes them
 TOGETHER = 6  # exponentials, so that no step of one waits for the step before
 
 
@@ -30,8 +31,9 @@ def _rows_of_scores(target: Target) -> int:
 
 
 def keys_in_block(target: Target) -> int:
-    """Their scores are no larger than a slice."""
-    return min(_MOST_KEYS, BLOCK * PANEL // strip_lanes(target))
+    """The scores of a wide strip are no larger than a slice."""
+    lanes = strip_lanes(target)
+    return _MOST_KEYS if lanes <= _NARROW_STRIP else BLOCK * PANEL // lanes
 
 
 class _Matrix:
