@@ -7,14 +7,18 @@ give what NumPy gives.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ortlite.codegen.values import Float
 
 EXP_IS_ZERO = -87.5  # and below
+MOST_HALVINGS = 2.0**15  # beyond it, the constants' own errors would show
 
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding 1.5 * 2**23 rounds to an integer n, and leaves it in the low bits. With 126 added as well,
+# those are the exponent of 2**(n - 1).
+_ROUNDER = 1.5 * 2**23 + 126
 _SQRT_HALF_BITS = 0x3F3504F3
 # 1 / 2 pi, in pieces of 28 bits.
 _TURNS_PER_RADIAN = [
@@ -34,24 +38,34 @@ _TANH_BOTTOM = (1.0, 0.467143426, 0.0258769883, 0.000328563734, 7.77657153e-07)
 def exp(x: Float) -> Float:
     """Results under 1.7e-38 are 0: subnormal numbers would slow a masked Softmax many times."""
     x = x.at_least(EXP_IS_ZERO).at_most(89.0)
-    n, half_power = _power_of_two(x)
+    n, half_power = _power_of_two(x, _ROUNDER)
     return _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, [2 * c for c in _EXP]) * half_power
 
 
 def exp_of_negative(x: Float) -> Float:
     """Quicker, for x up to 0. Its error is at most what one more rounding of x would make."""
-    x = x.at_least(EXP_IS_ZERO)
-    n, half_power = _power_of_two(x)
+    return _quick_exp(x.at_least(EXP_IS_ZERO), _ROUNDER)
+
+
+def halved_exp(halvings: Float) -> Callable[[Float], Float]:
+    """`exp(x) / 2**halvings`, at the same cost, for results up to about 1.
+
+    `halvings` is whole, and at most MOST_HALVINGS either way. Results that share it have ratios as
+    exact as those of `exp_of_negative`.
+    """
+    least, rounder = halvings * math.log(2) + EXP_IS_ZERO, _ROUNDER - halvings
+    return lambda x: _quick_exp(x.at_least(least), rounder)
+
+
+def _quick_exp(x: Float, rounder: Float | float) -> Float:
+    n, half_power = _power_of_two(x, rounder)
     return _polynomial(x - n * math.log(2), [2 * c for c in _EXP]) * half_power
 
 
-def _power_of_two(x: Float) -> tuple[Float, Float]:
+def _power_of_two(x: Float, rounder: Float | float) -> tuple[Float, Float]:
     """The n for which 2**n is nearest to exp(x), and 2**(n - 1), which is finite even for 128."""
-    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits. With 126 added as
-    # well, those are the exponent of 2**(n - 1).
-    offset = 1.5 * 2**23 + 126
-    shifted = x * math.log2(math.e) + offset
-    return shifted - offset, (shifted.as_bits() << 23).as_float()
+    shifted = x * math.log2(math.e) + rounder
+    return shifted - rounder, (shifted.as_bits() << 23).as_float()
 
 
 def log(x: Float) -> Float:

@@ -83,6 +83,31 @@ def test_scores_that_rise_or_fall_from_block_to_block(slope):
     check(feeds)
 
 
+@pytest.mark.parametrize("level", [-3e6, -22716.0, -1e4, -90.0, 90.0, 1e4, 22710.0, 3e6])
+def test_scores_far_from_zero_keep_their_digits(level):
+    """Some queries' peaks pass the level from which they are taken off the scores."""
+    feeds = operands(keys=1100)
+    feeds["q"][:] = 0
+    steps = np.random.default_rng(0).integers(-24, 4, feeds["mask"].shape) + np.arange(1100) // 100
+    feeds["mask"] += level + steps / 4 + np.arange(21)[:, None] % 4
+    check(feeds)
+
+
+def test_one_key_whose_value_is_nearly_the_largest():
+    feeds = operands(queries=64, keys=1)
+    feeds["v"][:] = 3.3e38
+    check(feeds)
+
+
+@pytest.mark.parametrize("level", [-1e4, 0.0, 50.0, 1e9])
+def test_a_hidden_key_has_no_weight_at_all(level):
+    feeds = operands()
+    feeds["mask"] += level
+    feeds["mask"][:, :, 7], feeds["v"][:, 7] = -np.inf, 1e38
+    feeds["q"][:] = 0
+    check(feeds)
+
+
 @pytest.mark.parametrize("hidden", [-np.inf, LOWEST, -1e4])
 def test_padding_on_either_side_and_a_causal_mask(hidden):
     feeds = operands(queries=557)

@@ -17,7 +17,6 @@ from ortlite.kernels.cpu.tiling import PANEL
 
 _MOST_KEYS = 512  # in a block; more gain nothing
 _NARROW_STRIP = 16  # lanes, which the second cache level supplies as fast as a tile takes them
-TOGETHER = 6  # exponentials, so that no step of one waits for the step before
 
 
 def own_rows(depth: int, width: int) -> int:
@@ -26,8 +25,7 @@ def own_rows(depth: int, width: int) -> int:
 
 
 def _rows_of_scores(target: Target) -> int:
-    spare = max(SPARE_ROWS, 2 * TOGETHER)  # for a last step of exponentials, which reads the next
-    return divide_up((keys_in_block(target) + spare) * strip_lanes(target), PANEL)
+    return divide_up((keys_in_block(target) + SPARE_ROWS) * strip_lanes(target), PANEL)
 
 
 def keys_in_block(target: Target) -> int:

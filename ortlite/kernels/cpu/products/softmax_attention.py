@@ -12,11 +12,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from ortlite.codegen.builder import Code
-from ortlite.codegen.functions import EXP_IS_ZERO, exp_of_negative
+from ortlite.codegen.functions import EXP_IS_ZERO
 from ortlite.codegen.jit import generated
-from ortlite.codegen.values import Float, Int, Mask
-from ortlite.kernels.cpu.products.attention_task import TOGETHER, AttentionTask, keys_in_block
+from ortlite.codegen.values import Int, Mask
+from ortlite.kernels.cpu.products.attention_task import AttentionTask, keys_in_block
 from ortlite.kernels.cpu.products.attention_tiles import multiply_strip, score_keys
+from ortlite.kernels.cpu.products.attention_weights import exponentiate
 from ortlite.kernels.cpu.products.non_finite import Witness
 from ortlite.kernels.cpu.products.scores import Adjuster, Adjustment, query_scale
 from ortlite.kernels.cpu.products.tiles import Lookahead
@@ -110,7 +111,7 @@ def _attend(
     )
     count = _keys_that_count(task, strip, first, count)
     with code.when(count > 0):
-        _exponentiate(task, strip, count)
+        exponentiate(task, strip, count)
         code.call_by_name(
             multiply_strip(),
             {
@@ -184,35 +185,6 @@ def _keys_that_count(task: AttentionTask, strip: Int, first: Int, count: Int) ->
         task.values.show(witness := Witness(code), first + kept.get(), count - kept.get())
         kept.set(count.where(witness.suspects(), kept.get()))
     return kept.get()
-
-
-def _exponentiate(task: AttentionTask, strip: Int, count: Int) -> None:
-    """Turn scores into weights, and bring the earlier sums to their scale."""
-    code = task.code
-    for lane, scores in task.of_strip(strip):
-        peak = task.load(task.peaks + lane)
-        for spare in range(TOGETHER - 1):
-            (scores + (count + spare) * task.pitch).store(code.vector(-math.inf))
-        total, added = task.totals + lane, Witness(code)
-        rows, step = [scores + n * task.pitch for n in range(TOGETHER)], TOGETHER * task.pitch
-        # They are loaded a step ahead, or the work that waits for them would fill the queue.
-        drops = [code.variable(task.load(row) - peak) for row in rows]
-        with code.loop(0, count * task.pitch, step) as at:
-            joined = exp_of_negative(Float.joined([drop.get() for drop in drops]))
-            starts = range(0, TOGETHER * code.lanes, code.lanes)
-            weights = [joined.shuffle(joined, range(n, n + code.lanes)) for n in starts]
-            for row, weight in zip(rows, weights, strict=True):
-                (row + at).store(weight)
-            added.see(weights)
-            for row, drop in zip(rows, drops, strict=True):
-                drop.set(task.load(row + at + step) - peak)
-        drop, earlier = task.load(task.earlier_peaks + lane) - peak, task.load(total)
-        shrinks = (drop < 0.0) & (earlier > 0.0)
-        factor = exp_of_negative(drop).where(shrinks, 1.0)
-        total.store(added.total() + earlier * factor)
-        with code.when(shrinks.bits() > 0):
-            for _, sums in task.sums.column(lane):
-                sums.store(task.load(sums) * factor)
 
 
 def _replace_undefined(task: AttentionTask, lane: Int, undefined: Mask, key_count: Int) -> None:
