@@ -44,22 +44,24 @@ def exp(x: Float) -> Float:
 
 def exp_of_negative(x: Float) -> Float:
     """Quicker, for x up to 0. Its error is at most what one more rounding of x would make."""
-    return _quick_exp(x.at_least(EXP_IS_ZERO), _ROUNDER)
+    return _quick_exp(x.at_least(EXP_IS_ZERO), _ROUNDER, 2.0)
 
 
-def halved_exp(halvings: Float) -> Callable[[Float], Float]:
-    """`exp(x) / 2**halvings`, at the same cost, for results up to about 1.
+def scaled_exp(halvings: Float) -> Callable[[Float], Float]:
+    """`0.94 * exp(x) / 2**halvings`, quicker still, for results up to 1. Those under 1e-36 are 0.
 
     `halvings` is whole, and at most MOST_HALVINGS either way. Results that share it have ratios as
     exact as those of `exp_of_negative`.
     """
+    # With a first coefficient of 1, a step is a plain sum. That is 60 times too much.
+    halvings, factor = halvings + 6.0, 1 / _EXP[-1]
     least, rounder = halvings * math.log(2) + EXP_IS_ZERO, _ROUNDER - halvings
-    return lambda x: _quick_exp(x.at_least(least), rounder)
+    return lambda x: _quick_exp(x.at_least(least), rounder, factor)
 
 
-def _quick_exp(x: Float, rounder: Float | float) -> Float:
+def _quick_exp(x: Float, rounder: Float | float, factor: float) -> Float:
     n, half_power = _power_of_two(x, rounder)
-    return _polynomial(x - n * math.log(2), [2 * c for c in _EXP]) * half_power
+    return _polynomial(x - n * math.log(2), [factor * c for c in _EXP]) * half_power
 
 
 def _power_of_two(x: Float, rounder: Float | float) -> tuple[Float, Float]:

@@ -55,6 +55,25 @@ def test_exact_where_models_rely_on_it():
     assert apply("tanh", [-10, 1e30, 0]).tolist() == [-1, 1, 0]
 
 
+@generated
+def scaled(code, halvings):
+    source, result, count = code.floats(), code.floats(), code.integer()
+    function = functions.scaled_exp(code.vector(halvings))
+    for offset, mask in code.vectors(count):
+        (result + offset).store(function((source + offset).load(code.lanes, mask)), mask)
+
+
+@pytest.mark.parametrize("halvings", [0.0, 9.0, functions.MOST_HALVINGS, -functions.MOST_HALVINGS])
+def test_scaled_exponentials_keep_their_ratios(halvings, target):
+    drops = np.append(np.linspace(0, -82, 20001), [-84, -1e4, -3e38, -np.inf, np.nan])
+    x = (drops + halvings * np.log(2)).astype(np.float32)
+    y = np.zeros_like(x)
+    scaled(halvings)(x, y, x.size)
+    assert 0.93 < y[0] < 0.95
+    np.testing.assert_allclose(y[:-5] / y[0], np.exp(x[:-5].astype(float) - x[0]), rtol=1e-6)
+    np.testing.assert_array_equal(y[-5:], [0, 0, 0, 0, np.nan])
+
+
 def neighbours(low, high):
     """Every float32 from `low` up to `high`."""
     return np.arange(*np.float32([low, high]).view(np.int32), dtype=np.int32).view(np.float32)

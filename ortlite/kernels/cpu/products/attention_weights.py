@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import math
 
-from ortlite.codegen.functions import MOST_HALVINGS, exp_of_negative, halved_exp
+from ortlite.codegen.functions import MOST_HALVINGS, exp_of_negative, scaled_exp
 from ortlite.codegen.memory import Pointer
 from ortlite.codegen.values import Float, Int
 from ortlite.kernels.cpu.products.attention_task import AttentionTask
-from ortlite.kernels.cpu.products.non_finite import Witness
 
 _TOGETHER = 4  # exponentials, so that no step of one waits for the step before
 
 
 class _Level:
-    """Weights are `exp(score - base) / 2**halvings`. Only a peak that `is_far` from 0 is a base."""
+    """Weights follow `exp(score - base) / 2**halvings`. Only a peak far from 0 is a base."""
 
     def __init__(self, peak: Float) -> None:
         self.is_far = abs(peak) > MOST_HALVINGS * math.log(2)
@@ -52,13 +51,13 @@ def _weigh(task: AttentionTask, scores: Pointer[Float], count: Int, level: _Leve
         row.store(task.load(row) - level.base)
     for spare in range(_TOGETHER - 1):
         (scores + (count + spare) * pitch).store(code.vector(-math.inf))
-    weight_of, added = halved_exp(Float.joined([level.halvings] * _TOGETHER)), Witness(code)
+    weight_of = scaled_exp(Float.joined([level.halvings] * _TOGETHER))
+    totals = [code.variable(code.vector(0.0)) for _ in range(2)]  # More would spill.
     with code.loop(0, count, _TOGETHER) as first:
         rows = [scores + (first + n) * pitch for n in range(_TOGETHER)]
         joined = weight_of(Float.joined([task.load(row) for row in rows]))
-        starts = range(0, joined.lanes, code.lanes)
-        weights = [joined.shuffle(joined, range(at, at + code.lanes)) for at in starts]
-        for row, weight in zip(rows, weights, strict=True):
-            row.store(weight)
-        added.see(weights)
-    return added.total()
+        for n, row in enumerate(rows):
+            weights = joined.shuffle(joined, range(n * code.lanes, (n + 1) * code.lanes))
+            row.store(weights)
+            totals[n % 2].set(totals[n % 2].get() + weights)
+    return totals[0].get() + totals[1].get()
