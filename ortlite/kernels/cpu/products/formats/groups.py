@@ -133,8 +133,8 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
             together //= 2
         short_of_loads = together == GROUP and vectors > 1 and not same_columns
         one_load = short_of_loads or (together > 1 and dtype != np.float32)
-        across = _Upcoming(code, task, groups, 1 if same_columns else together)
-        along = across if together == GROUP or not squares else _Upcoming(code, task, groups, GROUP)
+        aimed = GROUP if squares else 1 if same_columns else together
+        upcoming = _Upcoming(code, task, groups, aimed)
         for group in groups.each():
             if together == GROUP or not _has_few_registers():  # Otherwise loads are too scarce.
                 _fetch_ahead(groups, group, values)
@@ -145,14 +145,19 @@ def groups_tile(code: Code, dtype: np.dtype[Any], same_columns: bool, squares: b
                 rows = [group.sums(first + n).in_register() for n in range(together)]
                 if squares:
                     if together < GROUP:  # Otherwise the entries before have left them.
-                        along.aim(group.start + first * GROUP)
+                        upcoming.aim(group.start + first * GROUP)
                     with code.loop(group.start + first * GROUP, rest, _SQUARE) as entry:
-                        _multiply_square(code, registers, together, values, entry, along)
-                if together < GROUP:
-                    across.aim(rest + first)
+                        _multiply_square(code, registers, together, values, entry, upcoming)
+                if together < GROUP and not squares:
+                    upcoming.aim(rest + first)
                 with code.loop(rest + first, group.stop, GROUP) as entry:
                     weights = _weights(code, values + entry, together, one_load)
-                    for row, features in enumerate(across.take(registers, together, entry + GROUP)):
+                    taken: Iterator[list[Float]]
+                    if together < GROUP and squares:  # Too few are left to be worth aiming at.
+                        taken = map(registers.load, upcoming.rows_at(entry, together))
+                    else:
+                        taken = upcoming.take(registers, together, entry + GROUP)
+                    for row, features in enumerate(taken):
                         registers.add(row, next(weights), features)
                 registers.store(rows, task.block_number)
 
@@ -202,9 +207,13 @@ class _Upcoming:
         self.aim(groups.first_entry)
 
     def aim(self, entry: Int) -> None:
+        for row, start in zip(self._rows, self.rows_at(entry, len(self._rows)), strict=True):
+            row.set(start)
+
+    def rows_at(self, entry: Int, count: int) -> Iterator[Pointer[Float]]:
         columns = _columns(self._groups, entry)
-        for n, row in enumerate(self._rows):
-            row.set((self._slice + _column(columns, n) * self._pitch).in_register())
+        for n in range(count):
+            yield (self._slice + _column(columns, n) * self._pitch).in_register()
 
     def take(self, registers: Registers, count: int, following: Int) -> Iterator[list[Float]]:
         """The features for `count` entries. After each one's arithmetic, aim at its successor.
