@@ -21,7 +21,7 @@ GUARDED = [
 ]
 
 
-def operands(queries=21, keys=557, depth=5, width=8):
+def operands(queries=21, keys=557, depth=19, width=8):
     rng = np.random.default_rng(keys)
     shapes = {"q": (queries, depth), "k": (depth, keys), "v": (keys, width)}
     feeds = {name: rng.standard_normal((2, *shape), np.float32) for name, shape in shapes.items()}
@@ -53,7 +53,10 @@ def test_counts_of_keys_around_a_block(keys):
     check(operands(keys=keys))
 
 
-@pytest.mark.parametrize(("queries", "depth", "width"), [(1, 1, 1), (67, 99, 3), (49, 7, 100)])
+@pytest.mark.parametrize(
+    ("queries", "depth", "width"),
+    [(1, 1, 1), (67, 99, 3), (49, 7, 100), (64, 15, 4), (64, 16, 4), (64, 32, 4)],
+)
 def test_other_sizes(queries, depth, width):
     check(operands(queries, 110, depth, width))
 

@@ -30,16 +30,18 @@ class _Product:
 
     def __init__(self, code: Code) -> None:
         self._code, self.pitch = code, strip_lanes(code.target)
-        self.rows, self._depth = code.integer("rows"), code.integer("depth")
+        self.rows, self.depth = code.integer("rows"), code.integer("depth")
         strides = code.integer("row_stride"), code.integer("depth_stride")
         self.matrix = DenseRows(code.floats(name="matrix"), *strides)
         self._strip, self.lanes = code.floats(name="strip"), code.integer("lanes")
         self.result = code.floats(name="result")
 
-    def sums(self, rows: Sequence[Pointer[Float]], vectors: int) -> Registers:
-        strip = self._strip, self.pitch, self._depth
+    def sums(
+        self, rows: Sequence[Pointer[Float]], vectors: int, *, opens: bool = False
+    ) -> Registers:
+        strip = self._strip, self.pitch, self.depth
         unrolled = _UNROLLED if vectors > 1 else 1  # A last, narrow strip is not worth the code.
-        return multiplied(self._code, rows, self.matrix, *strip, vectors, unrolled)
+        return multiplied(self._code, rows, self.matrix, *strip, vectors, unrolled, opens)
 
 
 @generated
@@ -76,12 +78,13 @@ def score_keys(code: Code, adjustment: Adjustment) -> None:
 
     whole = code.constant(0)
     if len(adjustment.terms) <= _LONG_ADJUSTMENT:
-        whole = (product.rows & -_ROWS).where(product.lanes.equals(product.pitch), 0)
+        is_whole = product.lanes.equals(product.pitch) & (product.depth >= _UNROLLED)
+        whole = (product.rows & -_ROWS).where(is_whole, 0)
         with code.loop(0, whole, _ROWS) as row:
             rows, result = [product.matrix.row(row)], product.result + row * product.pitch
             for _ in range(_ROWS - 1):
                 rows.append((rows[-1] + product.matrix.row_stride).in_register())
-            for n, scores in enumerate(product.sums(rows, most).totals()):
+            for n, scores in enumerate(product.sums(rows, most, opens=True).totals()):
                 keep(first + row + n, scores, result + n * product.pitch, None)
     with code.when(whole < product.rows):
         rest = {

@@ -62,8 +62,6 @@ def softmax_attention(code: Code, adjustment: Adjustment, kind: SoftmaxKind) -> 
         (task.totals + lane).store(code.vector(0.0))
         for row, queries in task.queries.column(lane):
             queries.store(task.load(task.panel + row * PANEL + lane) * scale)
-        for _, sums in task.sums.column(lane):
-            sums.store(code.vector(0.0))
     done, scanned = code.variable(code.constant(0)), code.variable(code.constant(0))
     with code.repeat() as leave:
         first = done.get()
@@ -109,7 +107,8 @@ def _attend(
             "lane": strip,
         },
     )
-    count = _keys_that_count(task, strip, first, count)
+    # The first block must write the sums.
+    count = _keys_that_count(task, strip, first, count).at_least(1 - first)
     with code.when(count > 0):
         exponentiate(task, strip, count)
         code.call_by_name(
@@ -123,7 +122,7 @@ def _attend(
                 "strip": task.scores,
                 "lanes": lanes,
                 "result": task.sums.at(strip),
-                "adds": 1,
+                "adds": first,
             },
         )
 

@@ -78,6 +78,12 @@ class Registers:
         for total, vector in zip(self._totals[row], features, strict=True):
             total.set(total.get() + weights * vector)
 
+    def begin(self, row: int, weight: Float, features: Sequence[Float]) -> None:
+        """In place of the first `add`."""
+        weights = self._code.vector(weight)
+        for total, vector in zip(self._totals[row], features, strict=True):
+            total.set(weights.rounded_product(vector))
+
     def totals(self) -> list[list[Float]]:
         return [[total.get() for total in row] for row in self._totals]
 
@@ -162,14 +168,21 @@ def multiplied(
     depth: Int,
     vectors: int,
     unrolled: int,
+    opens: bool = False,
 ) -> Registers:
-    """The products of some `rows` of the weights with a slice whose rows are `pitch` apart."""
+    """The products of some `rows` of the weights with a slice whose rows are `pitch` apart.
+
+    If it `opens`, the `depth` is at least `unrolled`, and so many steps come before the loop. The
+    first is then plain products, beside which the last tile's stores find room. A sum may be -0.
+    """
     registers = Registers(code, len(rows), vectors)
     is_long = weights.depth_stride is not None and len(rows) * vectors >= _LONG_STEP
-    for feature, offset in _steps(code, depth, weights, 1 if is_long else unrolled):
+    step = registers.begin if opens else registers.add
+    for feature, offset in _steps(code, depth, weights, 1 if is_long else unrolled, opens):
         features = registers.load(slice_ + feature * pitch)
         for n, row in enumerate(rows):
-            registers.add(n, row[offset], features)
+            step(n, row[offset], features)
+        step = registers.add
     return registers
 
 
@@ -187,14 +200,17 @@ def call_strided_tile(code: Code, **arguments: Int | Pointer[Float] | int) -> No
     code.call_by_name(tile, dict.fromkeys(tile.parameters, 0) | arguments)
 
 
-def _steps(code: Code, depth: Int, weights: DenseRows, most: int) -> Iterator[tuple[Int, Int]]:
+def _steps(
+    code: Code, depth: Int, weights: DenseRows, most: int, opens: bool
+) -> Iterator[tuple[Int, Int]]:
     """Each feature, and its offset in a row of weights.
 
     The loop takes the `most` at a time: its counting would take a fifth of the instructions.
     """
     offset, whole = code.variable(code.constant(0)), depth & -most
-    loops = [(code.constant(0), whole, most), (whole, depth, 1)]
-    for start, stop, unrolled in loops if most > 1 else loops[:1]:
+    opening = [(0, most, most)] if opens else []
+    rest = [(whole, depth, 1)] if most > 1 else []
+    for start, stop, unrolled in [*opening, (most * opens, whole, most), *rest]:
         with code.loop(start, stop, unrolled) as first:
             weights.meanwhile(first, unrolled)
             if weights.depth_stride is not None:
