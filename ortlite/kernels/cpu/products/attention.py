@@ -197,16 +197,8 @@ class Attention(Operation):
             "values_key_stride": values.lane_stride,
             "values_stride": values.row_stride,
             **self._score_arguments(binder, mask_tiles),
+            **_lookahead(tiling, operands, result),
         }
-        following = queries.address._replace(start=queries.address.start + ITEM * tiling.width)
-        streams = {
-            "next_slice": (queries._replace(address=following), depth),
-            "results": (result, width),
-        }
-        for name, (tile, rows) in streams.items():
-            is_far = tile.lane_stride == 1 and tiling.lane_count > CACHED_LANES
-            arguments[name], arguments[f"{name}_stride"] = tile[:2]
-            arguments[f"{name}_rows"] = rows if is_far else 0
         kernel = softmax_attention(self._adjustment(mask_tiles), kind)
         filler = copying_filler(queries)
         assert filler.kernel is not None
@@ -226,3 +218,16 @@ class Attention(Operation):
             and not self._normalization.is_collapsed([shape])
             and product_shape(shape, values.shape)[:-1] == shape[:-1]
         )
+
+
+def _lookahead(tiling: Tiling, operands: _Operands, result: Tile) -> dict[str, Argument]:
+    """A Lookahead's arguments: the next panel's queries, and this one's result."""
+    own, *strides = operands.queries
+    following = Tile(own._replace(start=own.start + ITEM * tiling.width), *strides)
+    streams = {"next_slice": (following, operands.depth), "results": (result, operands.width)}
+    arguments: dict[str, Argument] = {}
+    for name, (tile, rows) in streams.items():
+        is_far = tile.lane_stride == 1 and tiling.lane_count > CACHED_LANES
+        arguments[name], arguments[f"{name}_stride"] = tile[:2]
+        arguments[f"{name}_rows"] = rows if is_far else 0
+    return arguments

@@ -1,7 +1,7 @@
 """The products of Softmax attention, for a strip of queries and a block of keys.
 
-A strip is as wide as a register tile, and its rows are adjacent. So its queries, scores and sums
-stay in the first cache level together, which those of a whole panel would not.
+A strip is as wide as a register tile, and its rows are adjacent. So its queries and sums stay in
+the first cache level while its scores pass through, which those of a whole panel would not.
 """
 
 from __future__ import annotations

@@ -133,8 +133,8 @@ def _next_keys(
     """How many keys to take, and how many of those need scores: all, or none.
 
     Last keys that a mask buries are left for a block of their own. That needs no scores once every
-    query has met a key which is not buried, if no operand is huge, inf or NaN. The first
-    keys may be `known` to be buried, since the block before left them.
+    query has met a key which is not buried, if no operand is huge, inf or NaN. The first keys
+    may be `known` to be buried, since the block before left them.
     """
     code, adjuster = task.code, Adjuster(task.code, adjustment)
     shown = code.variable(most)
