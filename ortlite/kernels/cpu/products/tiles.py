@@ -208,9 +208,11 @@ def _steps(
     The loop takes the `most` at a time: its counting would take a fifth of the instructions.
     """
     offset, whole = code.variable(code.constant(0)), depth & -most
-    opening = [(0, most, most)] if opens else []
-    rest = [(whole, depth, 1)] if most > 1 else []
-    for start, stop, unrolled in [*opening, (most * opens, whole, most), *rest]:
+    loops: list[tuple[Int | int, Int | int, int]] = [(0, most, most)] if opens else []
+    loops.append((most * opens, whole, most))
+    if most > 1:
+        loops.append((whole, depth, 1))
+    for start, stop, unrolled in loops:
         with code.loop(start, stop, unrolled) as first:
             weights.meanwhile(first, unrolled)
             if weights.depth_stride is not None:
