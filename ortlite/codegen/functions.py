@@ -53,7 +53,7 @@ def scaled_exp(halvings: Float) -> Callable[[Float], Float]:
     `halvings` is whole, and at most MOST_HALVINGS either way. Results that share it have ratios as
     exact as those of `exp_of_negative`.
     """
-    # With a first coefficient of 1, a step is a plain sum. That is 60 times too much.
+    # With 1 for the highest power, a step is a plain sum. That gives 60 times too much.
     halvings, factor = halvings + 6.0, 1 / _EXP[-1]
     least, rounder = halvings * math.log(2) + EXP_IS_ZERO, _ROUNDER - halvings
     return lambda x: _quick_exp(x.at_least(least), rounder, factor)

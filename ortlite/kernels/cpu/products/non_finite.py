@@ -44,14 +44,11 @@ class Witness:
         with code.loop(whole, count, code.lanes) as offset:
             self.see([(start + offset).load(code.lanes, code.first_lanes(count - offset)) * times])
 
-    def total(self) -> Float:
-        return self._total.get()
-
     def report(self, place: Pointer[Float]) -> None:
-        place.store(self.total())
+        place.store(self._total.get())
 
     def suspects(self) -> Mask:
-        return is_suspect(self.total())
+        return is_suspect(self._total.get())
 
 
 def is_suspect(report: Float) -> Mask:
