@@ -7,6 +7,7 @@ import pytest
 from scipy import special
 
 import ortlite
+from ortlite.kernels.cpu.products import attention
 from tests.support.models import assert_same, make_model, node
 from tests.support.twins import any_shape, check_twin, kernels
 
@@ -251,6 +252,26 @@ def test_each_layer_has_a_scale_of_its_own(make, op_type, factors):
     expected = attended(feeds | {"q": attended(feeds, factors[0])}, factors[1])
     assert_same(session.run(None, feeds), [expected.astype(np.float32)], rtol=2e-5, atol=2e-5)
     assert kernels(session.explain()) == ["Attention"] * 2
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "literal"),
+    [("Mul", "raw factor", 0.25), ("Mul", "factor raw", 0.25), ("Div", "raw factor", 4)],
+)
+def test_the_queries_take_a_scale_however_it_is_spelled(op_type, inputs, literal, monkeypatch):
+    splits, split_scale = [], attention.split_scale
+
+    def watched(expression):
+        splits.append(split_scale(expression))
+        return splits[-1]
+
+    monkeypatch.setattr(attention, "split_scale", watched)
+    feeds, nodes = operands(), scaled(op_type)
+    nodes[1] = node(op_type, inputs, "scaled")
+    model = make_model(nodes, any_shape(feeds), ["y"], {"factor": np.float32(literal)})
+    expected = attended(feeds, 0.25).astype(np.float32)
+    assert_same(ortlite.InferenceSession(model).run(None, feeds), [expected], rtol=2e-5, atol=2e-5)
+    assert [factor for factor, _ in splits] == [0.25]
 
 
 def test_a_scale_with_which_the_queries_would_overflow():

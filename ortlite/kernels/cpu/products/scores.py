@@ -24,6 +24,7 @@ _MONOTONIC = dict.fromkeys(["Add", "Sub", "Mul", "product"], (0, 1)) | {
 _START = Term("operand"), Term("literal")
 _SCALINGS = {
     (*_START, Term("Mul", (0, 1))): 1,
+    (*_START, Term("Mul", (1, 0))): 1,
     (*_START, Term("Div", (0, 1)), Term("Reciprocal", (1,)), Term("product", (0, 3))): -1,
 }
 
